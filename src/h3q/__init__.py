@@ -1,0 +1,39 @@
+"""Quantize, validate and run MiniMax-H3.
+
+Names load on first use, so that ``import h3q`` imports neither PyTorch nor diffusers.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from h3q.errors import H3QError
+
+if TYPE_CHECKING:
+    from h3q.checkpoint.convert import quantize as quantize
+    from h3q.kernels.linear import int8_linear as int8_linear
+    from h3q.model.budget import heads_per_group as heads_per_group
+    from h3q.model.load import load_transformer as load_transformer
+    from h3q.pipeline.generate import generate as generate
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "generate": "h3q.pipeline.generate",
+    "heads_per_group": "h3q.model.budget",
+    "int8_linear": "h3q.kernels.linear",
+    "load_transformer": "h3q.model.load",
+    "quantize": "h3q.checkpoint.convert",
+}
+
+__all__ = ["H3QError"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'h3q' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,3 @@
+from h3q.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""``h3q bench``: real-size random weights, timed beside whichever peers are installed."""

@@ -1,0 +1,84 @@
+"""The same block, on the same weights, as comfy-kitchen and diffusers run it."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from h3q.bench.workload import Workload
+from h3q.kernels.attention import exact_attention
+from h3q.model.block import BlockWeights
+from h3q.model.linear import Linear
+
+
+def kitchen() -> Any:
+    """comfy-kitchen, or None if it isn't installed."""
+    return import_module("comfy_kitchen") if find_spec("comfy_kitchen") else None
+
+
+def kitchen_linear(layer: Linear) -> Callable[..., Tensor]:
+    assert layer.format is not None
+    return partial(kitchen().int8_linear, **layer.tensors, convrot=True, convrot_groupsize=layer.format.rotation)
+
+
+def kitchen_block(work: Workload, w: BlockWeights) -> Callable[[Tensor], Tensor]:
+    """The operations of ComfyUI's block, with the same attention as ours. It updates its input in place."""
+    qkv_proj, out_proj, fc1, fc2 = (kitchen_linear(layer) for layer in (w.qkv_proj, w.out_proj, w.fc1, w.fc2))
+    shift1, scale1, gate1, shift2, scale2, gate2 = work.modulation().unbind(1)
+    cos, sin = work.layout().rotary
+    turns = torch.stack((cos, -sin, sin, cos), dim=-1).view(1, work.tokens, 1, -1, 2, 2).bfloat16()
+    norm_rope_ = kitchen().rms_rope_split_half_
+
+    def normed(x: Tensor, weight: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+        h = F.rms_norm(x, weight.shape, weight, w.norm_eps)
+        for rows, tag in work.segments:
+            h[rows].mul_(1 + scale[tag]).add_(shift[tag])
+        return h
+
+    def add_gated(x: Tensor, y: Tensor, gate: Tensor) -> None:
+        for rows, tag in work.segments:
+            x[rows].addcmul_(y[rows], gate[tag])
+
+    def attend(h: Tensor) -> Tensor:
+        q, k, v = qkv_proj(h).view(1, len(h), 3, -1, len(w.q_norm)).unbind(2)
+        norm_rope_(q, k, turns, w.q_norm, w.k_norm, epsilon=w.qk_norm_eps, rot_dim=2 * cos.shape[1])
+        out = exact_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return out_proj(out.transpose(1, 2).reshape(len(h), -1))
+
+    def run(x: Tensor) -> Tensor:
+        add_gated(x, attend(normed(x, w.norm1, shift1, scale1)), gate1)
+        add_gated(x, fc2(fc1(normed(x, w.norm2, shift2, scale2)), input_act="swiglu"), gate2)
+        return x
+
+    return run
+
+
+def diffusers_block(work: Workload, w: BlockWeights) -> Callable[[Tensor], Tensor]:
+    """diffusers' BF16 block, handed its modulation ready-made as the others are."""
+    from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
+
+    arch = work.architecture
+    sizes = arch.hidden_size, arch.num_attention_heads, arch.attention_head_dim, arch.ffn_hidden_size
+    with torch.device("meta"):
+        block = MiniMaxH3TransformerBlock(*sizes, arch.time_embed_dim, w.norm_eps, w.qk_norm_eps)
+    block.adaln_proj = nn.Identity()
+    gate, value = w.fc1.tensors["weight"].chunk(2)
+    weights = {
+        **dict(zip(("attn.to_q", "attn.to_k", "attn.to_v"), w.qkv_proj.tensors["weight"].chunk(3), strict=True)),
+        "norm1": w.norm1,
+        "attn.norm_q": w.q_norm,
+        "attn.norm_k": w.k_norm,
+        "attn.to_out.0": w.out_proj.tensors["weight"],
+        "norm2": w.norm2,
+        "ff.net.0.proj": torch.cat((value, gate)),
+        "ff.net.2": w.fc2.tensors["weight"],
+    }
+    block.load_state_dict({f"{name}.weight": weight for name, weight in weights.items()}, assign=True)
+    modulation, tags = work.modulation().unbind(1), work.tags()
+    rotary = tuple(half.repeat(1, 2) for half in work.layout().rotary)
+    return lambda x: block(x[None], modulation, tags, rotary)[0]

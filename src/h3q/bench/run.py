@@ -1,0 +1,85 @@
+"""Running suites and reporting them as tables and JSON."""
+
+import json
+from dataclasses import asdict
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from h3q import __version__
+from h3q.bench import peers
+from h3q.bench.suites import SUITES
+from h3q.bench.timing import Race
+from h3q.bench.workload import Workload
+from h3q.checkpoint.architecture import Architecture
+from h3q.errors import H3QError
+from h3q.kernels.backend import backend_for, pick_device
+from h3q.outputs import check_output, whole_file
+
+_PACKAGES = ("torch", "triton", "triton-windows", "diffusers", "comfy-kitchen")
+
+
+@torch.no_grad()
+def run_bench(
+    *,
+    tokens: int | None = None,
+    only: list[str] | None = None,
+    rounds: int = 7,
+    json_path: Path | None = None,
+    device: str | None = None,
+    force: bool = False,
+    architecture: Architecture | None = None,
+) -> None:
+    if unknown := [name for name in only or [] if name not in SUITES]:
+        raise H3QError(f"there is no suite called '{unknown[0]}'. Choose from {', '.join(SUITES)}.")
+    if json_path:
+        check_output(json_path, force=force)
+    place, console = pick_device(device), Console(markup=False, highlight=False)
+    backend = backend_for(place)
+    work = Workload(architecture or Architecture(), tokens or (32700 if backend.triton else 256), place, rounds)
+    installed = {package.name.replace("_", "-"): package.version for package in distributions()}
+    versions = {"h3q": __version__} | {name: installed[name] for name in _PACKAGES if name in installed}
+    console.print(f"{backend.description}; {work.tokens:,} tokens", soft_wrap=True)
+    console.print(", ".join(f"{name} {version}" for name, version in versions.items()), soft_wrap=True)
+    if not peers.kitchen():
+        console.print("comfy-kitchen isn't installed, so it is left out")
+    if not only and not backend.triton:
+        only = ["linears", "block"]
+        console.print("the other suites are left out on the slow path; --only runs them")
+
+    races = []
+    for name in only or SUITES:
+        try:
+            for race in SUITES[name](work):
+                console.print(_table(race))
+                races.append({"suite": name} | _record(race))
+        except torch.OutOfMemoryError:
+            console.print(f"{name}: left out, since it ran out of memory; lower --tokens")
+    if json_path:
+        record = {"kernels": backend.description, "versions": versions, "tokens": work.tokens, "races": races}
+        with whole_file(json_path, force=force) as partial:
+            partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def _record(race: Race) -> dict[str, Any]:
+    baseline = next((result.ms for result in race.results if result.name == race.baseline and result.samples_ms), None)
+    results = []
+    for result in race.results:
+        ms = result.ms if result.samples_ms else None
+        results.append(asdict(result) | {"ms": ms, "speedup": baseline / ms if baseline and ms else None})
+    return asdict(race) | {"results": results}
+
+
+def _table(race: Race) -> Table:
+    columns = {"ms": "{:.2f}", "speedup": "{:.3f}x", "extra_gib": "{:.2f}", "error": "{:.2%}"}
+    caption = f"error: relative L2 against {race.reference}" if race.reference else None
+    table = Table("", "ms", "speed-up", "extra GiB", "error", title=race.title, caption=caption, box=box.SIMPLE)
+    for result in _record(race)["results"]:
+        cells = ["" if result[key] is None else form.format(result[key]) for key, form in columns.items()]
+        table.add_row(result["name"], *([result["skipped"]] if result["skipped"] else cells))
+    return table

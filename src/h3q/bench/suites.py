@@ -1,0 +1,93 @@
+"""What ``h3q bench`` measures."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from h3q.bench import peers
+from h3q.bench.timing import Race, Result, race, relative_error
+from h3q.bench.workload import Workload
+from h3q.checkpoint.synthetic import random_checkpoint
+from h3q.kernels.linear import int8_linear
+from h3q.model.block import BlockWeights, Execution, run_block_
+from h3q.model.load import Loader
+
+_LINEARS = ("qkv_proj", "out_proj", "fc1", "fc2")
+_CHECKED_ROWS = 1024
+
+
+def linears(work: Workload) -> Iterator[Race]:
+    floats, int8 = work.block_weights(None), work.block_weights("int8")
+    inputs = {name: work.normal(work.tokens, getattr(int8, name).shape[1]) for name in _LINEARS}
+    layers: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {
+        "h3q INT8": {name: partial(int8_linear, **getattr(int8, name).tensors) for name in _LINEARS},
+        "PyTorch BF16": {name: partial(F.linear, **getattr(floats, name).tensors) for name in _LINEARS},
+    }
+    if peers.kitchen():
+        layers["kitchen INT8"] = {name: peers.kitchen_linear(getattr(int8, name)) for name in _LINEARS}
+
+    def run_all(contender: str) -> None:
+        for name, layer in layers[contender].items():
+            layer(inputs[name])
+
+    results = race({contender: partial(run_all, contender) for contender in layers}, work.device, work.rounds)
+    x = inputs["fc2"][:_CHECKED_ROWS]
+    exact = F.linear(x.float(), floats.fc2.tensors["weight"].float())
+    for contender, result in results.items():
+        result.error = relative_error(layers[contender]["fc2"](x), exact)
+    yield Race("The four linears, rotation included", list(results.values()), list(layers)[-1], "fc2 in FP32")
+
+
+def our_block(work: Workload, weights: BlockWeights, execution: Execution) -> Callable[[Tensor], Tensor]:
+    modulation, index, layout = work.modulation(), work.tags().int(), work.layout()
+    return lambda x: run_block_(x, weights, modulation, index, layout, execution)
+
+
+def race_blocks(title: str, work: Workload, blocks: dict[str, Callable[[Tensor], Tensor]], reference: str) -> Race:
+    """The last contender is the baseline. Errors are of the change that a block makes to its input."""
+    x = work.normal(work.tokens, work.architecture.hidden_size)
+    stream = x.clone()
+    results = race({name: partial(block, stream) for name, block in blocks.items()}, work.device, work.rounds)
+
+    def change(name: str) -> Tensor:
+        return blocks[name](x.clone())[-_CHECKED_ROWS:].float() - x[-_CHECKED_ROWS:]
+
+    if not results[reference].skipped:
+        expected = change(reference)
+        for name, result in results.items():
+            result.error = None if result.skipped else relative_error(change(name), expected)
+    return Race(title, list(results.values()), list(blocks)[-1], reference)
+
+
+def block(work: Workload) -> Iterator[Race]:
+    floats, int8 = work.block_weights(None), work.block_weights("int8")
+    blocks = {
+        "h3q INT8, budget 0": our_block(work, int8, Execution(0)),
+        "h3q INT8, budget 0.25": our_block(work, int8, Execution(0.25)),
+        "h3q BF16": our_block(work, floats, Execution(0)),
+        "diffusers BF16": peers.diffusers_block(work, floats),
+    }
+    if peers.kitchen():
+        blocks["kitchen INT8"] = peers.kitchen_block(work, int8)
+    yield race_blocks("One block, exact attention", work, blocks, "diffusers BF16")
+
+
+def step(work: Workload) -> Iterator[Race]:
+    count = work.architecture.num_layers
+    title, names = f"One step of all {count} blocks, INT8", ("the whole transformer", f"{count} times one block")
+    try:
+        model = Loader.plan(random_checkpoint(work.architecture), quantize="int8").transformer(work.device, Execution())
+    except torch.OutOfMemoryError:
+        yield Race(title, [Result(names[0], skipped="out of memory")], names[1])
+        return
+    inputs, one_block = work.step_inputs(), our_block(work, model.blocks[0], model.execution)
+    model.prepare(inputs["timestep"])
+    x = work.normal(work.tokens, work.architecture.hidden_size)
+    contenders = {names[0]: lambda: model(**inputs), names[1]: lambda: [one_block(x) for _ in range(count)]}
+    yield Race(title, list(race(contenders, work.device, min(work.rounds, 2)).values()), names[1])
+
+
+SUITES = {"linears": linears, "block": block, "step": step}

@@ -1,0 +1,71 @@
+"""Timing contenders in turns, so that heat and clock drift fall on all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+_TURN_SECONDS = 0.25  # long enough for a GPU to settle at its power limit, as it does in a real step
+
+
+@dataclass
+class Result:
+    name: str
+    samples_ms: list[float] = field(default_factory=list)
+    extra_gib: float | None = None  # peak memory beyond the weights and inputs
+    error: float | None = None  # relative L2, against the reference that the suite names
+    skipped: str | None = None
+
+    @property
+    def ms(self) -> float:
+        return statistics.median(self.samples_ms)
+
+
+@dataclass
+class Race:
+    title: str
+    results: list[Result]
+    baseline: str  # the result that speed-ups are taken against
+    reference: str = ""  # what errors are taken against
+
+
+def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, Result]:
+    results, repeats = {name: Result(name) for name in contenders}, {}
+    for name, run in contenders.items():
+        try:
+            run()  # compiles
+            results[name].extra_gib = _extra_gib(run, device)
+            repeats[name] = max(1, round(_TURN_SECONDS / _seconds(run, 1, device))) if device.type == "cuda" else 1
+        except torch.OutOfMemoryError:
+            results[name].skipped = "out of memory"
+    for _ in range(rounds):
+        for name, count in repeats.items():
+            results[name].samples_ms.append(1000 * _seconds(contenders[name], count, device))
+    return results
+
+
+def relative_error(value: torch.Tensor, reference: torch.Tensor) -> float:
+    return float((value.float() - reference.float()).norm() / reference.float().norm())
+
+
+def _seconds(run: Callable[[], object], repeats: int, device: torch.device) -> float:
+    def now() -> float:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    for _ in range(repeats):
+        run()
+    return (now() - start) / repeats
+
+
+def _extra_gib(run: Callable[[], object], device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    run()
+    return (torch.cuda.max_memory_allocated(device) - before) / 2**30

@@ -1,0 +1,69 @@
+"""Seeded inputs for one block or one step, packed as H3 packs them: text, audio, then video."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from h3q.checkpoint.architecture import PATCH_AREA, Architecture
+from h3q.checkpoint.synthetic import random_checkpoint
+from h3q.kernels.rope import Rotary
+from h3q.model.block import BlockWeights, Layout
+from h3q.model.load import Loader
+
+_FRAME = (24, 42)  # tokens in a 1344x768 frame
+
+
+@dataclass(frozen=True)
+class Workload:
+    architecture: Architecture
+    tokens: int
+    device: torch.device
+    rounds: int
+
+    def normal(self, *shape: int, seed: int = 0) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        return torch.randn(shape, generator=generator, device=self.device, dtype=torch.bfloat16)
+
+    def block_weights(self, quantize: str | None) -> BlockWeights:
+        checkpoint = random_checkpoint(replace(self.architecture, num_layers=1))
+        return Loader.plan(checkpoint, quantize=quantize).block("blocks.0", self.device)
+
+    @property
+    def segments(self) -> list[tuple[slice, int]]:
+        """Each modality's rows and its tag."""
+        text, audio = self.tokens // 128, self.tokens // 64
+        return [(slice(0, text), 1), (slice(text, audio), 2), (slice(audio, self.tokens), 0)]
+
+    def tags(self) -> Tensor:
+        return torch.cat([torch.full((rows.stop - rows.start,), tag) for rows, tag in self.segments]).to(self.device)
+
+    def positions(self) -> Tensor:
+        row, (height, width) = torch.arange(self.tokens, device=self.device), _FRAME
+        return torch.stack((row // (height * width), row // width % height, row % width), dim=1).float()
+
+    def layout(self) -> Layout:
+        count = self.architecture.rope_inv_freq_len
+        angles = (self.positions()[:, :, None] * 1e4 ** -(torch.arange(count, device=self.device) / count)).flatten(1)
+        return Layout(Rotary(angles.cos(), angles.sin()))
+
+    def modulation(self) -> Tensor:
+        return 0.5 * self.normal(3, 6, self.architecture.hidden_size, seed=1)
+
+    def step_inputs(self) -> dict[str, Any]:
+        arch, tags = self.architecture, self.tags()
+        text, audio, video = (torch.arange(rows.start, rows.stop, device=self.device) for rows, _ in self.segments)
+        return {
+            "hidden_states": self.normal(1, len(video), arch.latents_dim * PATCH_AREA).float(),
+            "audio_hidden_states": self.normal(1, len(audio), arch.audio_latents_dim).float(),
+            "encoder_hidden_states": self.normal(1, len(text), arch.text_dim),
+            "timestep": torch.tensor([0.1, 0.3], device=self.device),
+            "timestep_indices": (tags == 2).long(),
+            "token_tags": tags,
+            "position_ids": self.positions(),
+            "video_indices": video,
+            "audio_indices": audio,
+            "text_indices": text,
+            "return_dict": False,
+        }

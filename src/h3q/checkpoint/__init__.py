@@ -1,0 +1,1 @@
+"""Reading, checking and writing checkpoint files. Headers are handled without importing PyTorch."""

@@ -1,0 +1,8 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+Device = Annotated[str | None, Option(help="Where to run, such as cuda:1 or cpu. [default: the GPU if there is one]")]
+Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]

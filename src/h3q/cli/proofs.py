@@ -1,0 +1,31 @@
+"""Commands that show h3q working without the released weights."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from h3q.cli.options import Device, Force
+from h3q.errors import printable
+
+
+def demo(out: Annotated[Path, Option(help="The folder to fill.")] = Path("h3q-demo")) -> None:
+    """Quantize and run a miniature random H3. Needs no download or GPU."""
+    from h3q.demo.run import run_demo
+
+    for line in run_demo(out):
+        print(printable(line))
+
+
+def bench(
+    tokens: Annotated[int | None, Option(min=1, max=1_000_000, help="[default: 32700, or 256 without Triton]")] = None,
+    only: Annotated[list[str] | None, Option(help="Run just this suite: linears, block or step. Repeatable.")] = None,
+    rounds: Annotated[int, Option(min=1, max=1000, help="Turns that each contender gets.")] = 7,
+    json: Annotated[Path | None, Option(help="Also write every measurement to this file.")] = None,
+    device: Device = None,
+    force: Force = False,
+) -> None:
+    """Time real-size random weights beside whichever peers are installed."""
+    from h3q.bench.run import run_bench
+
+    run_bench(tokens=tokens, only=only, rounds=rounds, json_path=json, device=device, force=force)

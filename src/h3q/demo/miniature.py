@@ -1,0 +1,137 @@
+"""A miniature H3 of seeded random weights, saved by diffusers and transformers in the released folder layout."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers.pre_tokenizers import ByteLevel
+
+TEXT_DIM = 32
+_QWEN_TOKENS = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+
+
+def build_miniature(folder: Path, seed: int = 0) -> None:
+    tokenizer = _tokenizer()
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        torch.default_generator.manual_seed(seed)
+        models = {
+            "transformer": _transformer(),
+            "vae": _video_vae(),
+            "audio_vae": _audio_vae(),
+            "text_encoder": _text_encoder(tokenizer),
+        }
+    parts = models | {
+        "tokenizer": tokenizer,
+        "processor": _processor(tokenizer),
+        "scheduler": diffusers.MiniMaxH3Scheduler(shift=12.0),
+        "audio_scheduler": diffusers.MiniMaxH3Scheduler(shift=3.0),
+    }
+    index: dict[str, Any] = {"_class_name": "MiniMaxH3ModularPipeline", "_blocks_class_name": "MiniMaxH3Blocks"}
+    for name, part in parts.items():
+        if name == "text_encoder":  # its own save_pretrained draws a progress bar
+            part.config.save_pretrained(folder / name)
+            save_file(part.state_dict(), folder / name / "model.safetensors", {"format": "pt"})
+        else:
+            part.save_pretrained(folder / name)
+        kind = [type(part).__module__.partition(".")[0], type(part).__name__]
+        index[name] = [*kind, {"type_hint": kind, "pretrained_model_name_or_path": str(folder), "subfolder": name}]
+    (folder / "modular_model_index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _transformer() -> Any:
+    model = diffusers.MiniMaxH3Transformer3DModel(
+        num_attention_heads=4,
+        hidden_size=256,
+        num_layers=2,
+        num_refiner_layers=1,
+        ffn_dim=512,
+        text_dim=TEXT_DIM,
+        freq_dim=32,
+        time_embed_hidden_dim=64,
+        time_embed_dim=32,
+    )
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1 and "norm" in name and name.endswith("weight"):
+            weight.data.normal_(1, 0.1)
+        if not set(name.split(".")) & set(model._keep_in_fp32_modules):
+            weight.data = weight.data.bfloat16()
+    return model
+
+
+def _video_vae() -> Any:
+    model = diffusers.AutoencoderKLMiniMaxH3(
+        block_out_channels=(8,) * 6,
+        layers_per_block=1,
+        norm_num_groups=2,
+        decoder_num_layers=2,
+        decoder_num_attention_heads=1,
+    )
+    for name, weight in model.named_parameters():
+        if name.endswith(("scale1", "scale2", "register_tokens")):  # these start at zero, which would mute the blocks
+            weight.data.normal_(0, 0.3)
+    return model
+
+
+def _audio_vae() -> Any:
+    return diffusers.AutoencoderKLMiniMaxH3Audio(
+        encoder_dim=2,
+        latent_dim=64,
+        num_attention_heads=2,
+        decoder_dim=128,
+        resblock_kernel_sizes=(3,),
+        resblock_dilation_sizes=((1, 3, 5),),
+        latents_mean=[0.0] * 32,
+        latents_std=[1.0] * 32,
+    )
+
+
+def _tokenizer() -> Any:
+    """One token for each byte."""
+    vocabulary = {token: i for i, token in enumerate([*sorted(ByteLevel.alphabet()), *_QWEN_TOKENS])}
+    return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=_QWEN_TOKENS[1:])
+
+
+def _processor(tokenizer: Any) -> Any:
+    pictures = {"patch_size": 16, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    return transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(**pictures),
+        video_processor=transformers.Qwen3VLVideoProcessor(**pictures),
+        tokenizer=tokenizer,
+    )
+
+
+def _text_encoder(tokenizer: Any) -> Any:
+    start, end, image, video = tokenizer.convert_tokens_to_ids(_QWEN_TOKENS[1:])
+    config = transformers.Qwen3VLConfig(
+        text_config={
+            "vocab_size": len(tokenizer),
+            "hidden_size": TEXT_DIM,
+            "intermediate_size": 32,
+            "num_hidden_layers": 51,  # diffusers wants one more than the 50 that H3 reads
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "head_dim": 16,
+            "initializer_range": 0.1,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2]},
+        },
+        vision_config={
+            "depth": 2,
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_heads": 2,
+            "out_hidden_size": TEXT_DIM,
+            "num_position_embeddings": 64,
+            "deepstack_visual_indexes": [0],
+        },
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+        image_token_id=image,
+        video_token_id=video,
+        tie_word_embeddings=False,
+    )
+    return transformers.Qwen3VLForConditionalGeneration(config).bfloat16()

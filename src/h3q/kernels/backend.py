@@ -1,0 +1,59 @@
+"""Which kernels a device runs, decided once and announced when it is the slow path."""
+
+import logging
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from h3q.errors import H3QError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Backend:
+    description: str
+    triton: bool = False
+    tma: bool = False  # Hopper's copy engine loads GEMM tiles; otherwise cp.async does
+
+
+def pick_device(device: str | torch.device | None = None) -> torch.device:
+    """The named device, checked; by default the GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0][:120]
+        raise H3QError(f"device '{device}' can't be used ({cause}). Name another, such as cpu or cuda:0.") from error
+
+
+@cache
+def backend_for(device: torch.device) -> Backend:
+    """The kernel path of a device. ``H3Q_KERNELS=portable`` or ``torch`` asks for a slower one."""
+    wanted = os.environ.get("H3Q_KERNELS") or "auto"
+    if wanted not in ("auto", "portable", "torch"):
+        raise H3QError(f"H3Q_KERNELS is '{wanted}'. Set it to auto, portable or torch.")
+    obstacle = "H3Q_KERNELS=torch" if wanted == "torch" else _obstacle(device)
+    if obstacle:
+        backend = Backend(f"PyTorch twins on {device}, the slow path: {obstacle}")
+        log.warning("kernels: %s", backend.description)
+        return backend
+    tma = torch.cuda.get_device_capability(device)[0] == 9 and wanted == "auto"
+    loads = "TMA loads" if tma else "pipelined loads"
+    return Backend(f"Triton with {loads} on {torch.cuda.get_device_name(device)}", triton=True, tma=tma)
+
+
+def _obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the Triton kernels need an NVIDIA GPU of the RTX 30 generation or later"
+    try:
+        from h3q.kernels.triton.launch import probe
+
+        probe(device)
+    except Exception as error:  # a missing package, C compiler or header: each fails in its own way
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:160]
+        return f"Triton doesn't run ({cause}); install triton, or triton-windows, and a C compiler"
+    return None

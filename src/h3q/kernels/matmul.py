@@ -1,0 +1,70 @@
+"""The matrix product of two operands, with SwiGLU or a gated residual as its epilogue."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from h3q.kernels import steps
+from h3q.kernels.backend import backend_for
+from h3q.kernels.encode import Operand
+from h3q.kernels.steps import Residual, spans
+
+ROW_TILE = 256  # callers that split rows do so at multiples of this; see `_float_product`
+_EXACT_RUN = 1024  # this many INT8 products sum to at most 2**24, which FP32 holds exactly
+
+
+def matmul(
+    x: Operand,
+    w: Operand,
+    dtype: torch.dtype,
+    *,
+    bias: Tensor | None = None,
+    swiglu: bool = False,
+    residual: Residual | None = None,
+) -> Tensor:
+    """``x @ w.T`` rounded to ``dtype``, then the epilogue.
+
+    ``w`` is ``[N, K]``, or ``[parts, heads, head_dim, K]`` for a slice of heads out of each part of a stacked weight,
+    which takes no bias. Neither that slice nor a split of the rows at multiples of ``ROW_TILE`` changes any bit.
+    """
+    if x.values.numel() and w.values.numel() and backend_for(x.values.device).triton:
+        from h3q.kernels.triton import matmul as kernel
+
+        return kernel.matmul(x, w, dtype, bias=bias, swiglu=swiglu, residual=residual)
+    return matmul_torch(x, w, dtype, bias=bias, swiglu=swiglu, residual=residual)
+
+
+def matmul_torch(
+    x: Operand,
+    w: Operand,
+    dtype: torch.dtype,
+    *,
+    bias: Tensor | None = None,
+    swiglu: bool = False,
+    residual: Residual | None = None,
+) -> Tensor:
+    y = x.values.new_empty((len(x.values), w.values.shape[:-1].numel()), dtype=dtype)
+    for rows in spans(len(y), 8 * ROW_TILE):
+        if x.scale is None or w.scale is None:
+            y[rows] = _float_product(x.values[rows], w.values, bias)
+        else:
+            tile = _int8_product(x.values[rows], w.values) * (x.scale[rows, None] * w.scale.flatten())
+            y[rows] = tile if bias is None else tile + bias.float()
+    if swiglu:
+        y = steps.swiglu(y)
+    return steps.add_gated(y, residual) if residual else y
+
+
+def _int8_product(x: Tensor, w: Tensor) -> Tensor:
+    """The exact INT32 sums, from FP32 products, which every device has."""
+    total = x.new_zeros((len(x), w.shape[:-1].numel()), dtype=torch.int32)
+    for run in spans(x.shape[1], _EXACT_RUN):
+        total += F.linear(x[:, run].float(), w[..., run].float().flatten(0, -2)).int()
+    return total.float()
+
+
+def _float_product(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A library picks the order of its sums by shape, so it only sees shapes that no chunk budget changes."""
+    if w.ndim == 4:
+        return torch.cat([F.linear(x, head) for part in w for head in part], dim=1)
+    return torch.cat([F.linear(tile, w, None if bias is None else bias.to(x.dtype)) for tile in x.split(ROW_TILE)])

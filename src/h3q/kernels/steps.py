@@ -1,0 +1,81 @@
+"""The steps between a block's matrix products, in plain PyTorch.
+
+Each works in FP32 and rounds once, with every sum in a fixed order. A row's result therefore doesn't depend on the
+rows around it, and the fused kernels reproduce it bit for bit.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Norm(NamedTuple):
+    """``x / rms(x) * gain[index] + shift[index]``."""
+
+    gain: Tensor  # [entries, width], FP32
+    shift: Tensor  # [entries, width]
+    index: Tensor  # [rows], int32
+    eps: float
+
+    @staticmethod
+    def modulated(weight: Tensor, shift: Tensor, scale: Tensor, index: Tensor, eps: float) -> "Norm":
+        return Norm(weight.float() * (1 + scale.float()), shift, index, eps)
+
+    def rows(self, rows: slice) -> "Norm":
+        return self._replace(index=self.index[rows])
+
+
+class Residual(NamedTuple):
+    """``stream += gate[index] * y``, in place."""
+
+    stream: Tensor  # [rows, width]
+    gate: Tensor  # [entries, width]
+    index: Tensor  # [rows], int32
+
+
+def spans(length: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def row_batches(x: Tensor) -> Iterator[slice]:
+    """Slices of rows whose FP32 temporaries stay small: within the cache on a CPU."""
+    elements = 2**18 if x.device.type == "cpu" else 2**24
+    return spans(len(x), max(1, elements // max(1, x.shape[1:].numel())))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The FP32 result. Squares are summed pairwise, neighbours first."""
+    x, width = x.float(), x.shape[-1]
+    total = F.pad(x * x, (0, (1 << (width - 1).bit_length()) - width))
+    while total.shape[-1] > 1:
+        total = total[..., 0::2] + total[..., 1::2]
+    return x * (total * (1 / width) + eps).sqrt().reciprocal() * weight.float()
+
+
+def modulated_norm(x: Tensor, norm: Norm) -> Tensor:
+    out = x.new_empty(x.shape)
+    for rows in row_batches(x):
+        index = norm.index[rows]
+        out[rows] = rms_norm(x[rows], norm.gain[index], norm.eps) + norm.shift[index]
+    return out
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """``silu(gate) * value`` for ``x = [gate, value]``, with SiLU and the product each rounded to x's dtype."""
+    gate, value = x.chunk(2, dim=-1)
+    out = x.new_empty(gate.shape)
+    for rows in row_batches(x):
+        g = gate[rows].float()
+        # F.silu's FP32 bits on a CPU depend on where in a slice a value sits; these don't.
+        out[rows] = (g / (1 + torch.exp(-g))).to(x.dtype) * value[rows]
+    return out
+
+
+def add_gated(y: Tensor, residual: Residual) -> Tensor:
+    stream, gate, index = residual
+    for rows in row_batches(y):
+        stream[rows] = stream[rows].float() + gate[index[rows]].float() * y[rows].float()
+    return stream

@@ -1,0 +1,118 @@
+"""One transformer block, as a function of its weights, modulation and layout, so that any host can drive it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from h3q.kernels import steps
+from h3q.kernels.attention import exact_attention
+from h3q.kernels.encode import Operand, encode
+from h3q.kernels.matmul import ROW_TILE, matmul
+from h3q.kernels.rope import Rotary, norm_rope_, norm_rope_torch_
+from h3q.kernels.steps import Norm, Residual, spans
+from h3q.model.budget import DEFAULT_BUDGET, check_budget, heads_per_group, rows_per_chunk
+from h3q.model.linear import Linear
+
+
+@dataclass(eq=False, repr=False)
+class BlockWeights(nn.Module):
+    norm1: Tensor
+    qkv_proj: Linear
+    q_norm: Tensor
+    k_norm: Tensor
+    out_proj: Linear
+    norm2: Tensor
+    fc1: Linear
+    fc2: Linear
+    norm_eps: float = 1e-5
+    qk_norm_eps: float = 1e-5
+
+    def __new__(cls, *args: object, **kwargs: object) -> "BlockWeights":
+        self = super().__new__(cls)
+        nn.Module.__init__(self)  # before the dataclass assigns its fields
+        return self
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows form sequences: ``batch`` of equal length, one after another."""
+
+    rotary: Rotary
+    batch: int = 1
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a block is run. Neither choice changes a bit of its output."""
+
+    attn_chunk_budget: float = DEFAULT_BUDGET
+    fuse: bool = True
+
+    def __post_init__(self) -> None:
+        check_budget(self.attn_chunk_budget)
+
+
+def run_block_(
+    x: Tensor, weights: BlockWeights, modulation: Tensor, index: Tensor, layout: Layout, execution: Execution
+) -> Tensor:
+    """Update the residual stream in place.
+
+    Args:
+        x: ``[rows, hidden]``, contiguous.
+        modulation: ``[entries, 6, hidden]``: shift, scale and gate for attention, then for the MLP.
+        index: ``[rows]``, int32: each row's entry of ``modulation``.
+    """
+    w, fuse = weights, execution.fuse
+    shift1, scale1, gate1, shift2, scale2, gate2 = modulation.unbind(1)
+    widest_row = w.fc1.shape[0] * x.element_size()
+    chunks = list(spans(len(x), rows_per_chunk(execution.attn_chunk_budget, len(x), widest_row, ROW_TILE)))
+
+    attended = _attention(x, w, Norm.modulated(w.norm1, shift1, scale1, index, w.norm_eps), layout, execution)
+    out_proj = w.out_proj.operand(x.dtype)
+    for rows in chunks:
+        _add_product(encode(attended[rows], w.out_proj.encoding), out_proj, Residual(x[rows], gate1, index[rows]), fuse)
+    del attended, out_proj
+
+    norm = Norm.modulated(w.norm2, shift2, scale2, index, w.norm_eps)
+    fc1, fc2 = w.fc1.operand(x.dtype), w.fc2.operand(x.dtype)
+    for rows in chunks:
+        h = matmul(_normed_input(x[rows], norm.rows(rows), w.fc1, fuse), fc1, x.dtype, swiglu=fuse)
+        h = h if fuse else steps.swiglu(h)
+        _add_product(encode(h, w.fc2.encoding), fc2, Residual(x[rows], gate2, index[rows]), fuse)
+        del h
+    return x
+
+
+def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution: Execution) -> Tensor:
+    """Attention's output, ``[rows, heads * head_dim]``. Q, K and V exist for one group of heads at a time."""
+    head_dim, tokens = len(w.q_norm), len(x) // layout.batch
+    heads = w.out_proj.shape[1] // head_dim
+    h = _normed_input(x, norm, w.qkv_proj, execution.fuse)
+    values, scale = w.qkv_proj.operand(x.dtype)
+    values, scale = values.view(3, heads, head_dim, -1), None if scale is None else scale.view(3, heads, head_dim)
+
+    def attend(group: slice) -> Tensor:
+        weight = Operand(values[:, group], None if scale is None else scale[:, group])
+        qkv = matmul(h, weight, x.dtype).view(len(x), 3, -1, head_dim)
+        (norm_rope_ if execution.fuse else norm_rope_torch_)(qkv, w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary)
+        q, k, v = qkv.unflatten(0, (layout.batch, tokens)).permute(2, 0, 3, 1, 4)
+        return exact_attention(q, k, v).transpose(1, 2).flatten(0, 1)
+
+    group_size = heads_per_group(execution.attn_chunk_budget, heads, head_dim, tokens, layout.batch)
+    if group_size == heads:
+        return attend(slice(heads)).flatten(1)
+    attended = x.new_empty((len(x), heads, head_dim))
+    for group in spans(heads, group_size):
+        attended[:, group] = attend(group)
+    return attended.flatten(1)
+
+
+def _normed_input(x: Tensor, norm: Norm, layer: Linear, fuse: bool) -> Operand:
+    return encode(x, layer.encoding, norm=norm) if fuse else encode(steps.modulated_norm(x, norm), layer.encoding)
+
+
+def _add_product(x: Operand, weight: Operand, residual: Residual, fuse: bool) -> None:
+    if fuse:
+        matmul(x, weight, residual.stream.dtype, residual=residual)
+    else:
+        steps.add_gated(matmul(x, weight, residual.stream.dtype), residual)

@@ -1,0 +1,149 @@
+"""Building the transformer from a checkpoint. Every tensor is applied or refused by name."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from h3q.checkpoint.architecture import BLOCK_LINEAR
+from h3q.checkpoint.convert import encode_layer, plan_formats
+from h3q.checkpoint.source import Checkpoint, PathLike, open_checkpoint
+from h3q.checkpoint.survey import ATTENTION_HINT, Layer, sound_layers
+from h3q.errors import H3QError, listing
+from h3q.formats.layout import Format
+from h3q.kernels.backend import backend_for, pick_device
+from h3q.model.adaln import AdaLN, StoredAdaLN, TimeCurve, TimeEmbedder
+from h3q.model.block import BlockWeights, Execution
+from h3q.model.budget import DEFAULT_BUDGET
+from h3q.model.linear import Linear, frozen
+from h3q.model.transformer import Transformer
+
+log = logging.getLogger(__name__)
+
+RESIDENT_ADALN_BYTES = 2**28  # a pruned model's projections take 87 to 165 MB, an unpruned one's 13 to 26 GB
+
+
+def load_transformer(
+    path: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    attn_chunk_budget: float = DEFAULT_BUDGET,
+    fuse: bool = True,
+    quantize: str | None = None,
+) -> Transformer:
+    """Load an H3 transformer that diffusers' pipeline accepts in place of its own.
+
+    Args:
+        path: a ComfyUI file, the official shards or a diffusers folder; float or quantized, full or pruned.
+        device: by default the GPU if there is one.
+        dtype: BF16 or FP32, for activations and float weights.
+        attn_chunk_budget: GiB for one group of heads' queries and one chunk of the MLP's rows; 0 for no chunks.
+        fuse: False runs a block's steps one by one, more slowly and with the same result.
+        quantize: ``"int8"`` quantizes float block linears as they load, as ``h3q quantize`` would.
+    """
+    execution = Execution(attn_chunk_budget, fuse)
+    return Loader.plan(open_checkpoint(path), dtype, quantize).transformer(pick_device(device), execution)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A checked checkpoint, and how each of its parts becomes a module."""
+
+    checkpoint: Checkpoint
+    layers: dict[str, Layer]
+    formats: dict[str, Format]  # for float layers that are quantized as they load
+    dtype: torch.dtype
+
+    @staticmethod
+    def plan(checkpoint: Checkpoint, dtype: torch.dtype = torch.bfloat16, quantize: str | None = None) -> "Loader":
+        """Make every check that needs no weights."""
+        if dtype not in (torch.bfloat16, torch.float32):
+            raise H3QError(f"H3 can't run in {dtype}: its activations overflow FP16. Use bfloat16 or float32.")
+        layers, arch = sound_layers(checkpoint), checkpoint.architecture
+        if arch.gate_compress or arch.pdd_steps > 1:
+            name = "blocks.0.attn.to_gate_compress" if arch.gate_compress else "final_layer.video_out"
+            raise H3QError(
+                f"{checkpoint.path} is a FastH3 model: {name} needs sparse attention or few-step heads, "
+                "which h3q doesn't run. Use a base or pruned checkpoint."
+            )
+        if hints := [name for name in checkpoint.tensors if ATTENTION_HINT.fullmatch(name)]:
+            log.warning("h3q picks its own attention, so it doesn't apply %s", listing(hints, 2))
+        return Loader(checkpoint, layers, plan_formats(layers, quantize) if quantize else {}, dtype)
+
+    def describe(self) -> str:
+        formats = (
+            self.formats.get(name, self.layers[name].format) for name in self.layers if BLOCK_LINEAR.fullmatch(name)
+        )
+        names = " and ".join(sorted({fmt.name if fmt else "float" for fmt in formats}))
+        return f"{names} weights{', quantized while loading' if self.formats else ''}"
+
+    def transformer(
+        self, device: torch.device, execution: Execution, advance: Callable[[float], None] = lambda blocks: None
+    ) -> Transformer:
+        backend_for(device)  # a slow path says so now, not after the wait
+        arch, blocks = self.checkpoint.architecture, nn.ModuleList()
+        for i in range(arch.num_layers):
+            blocks.append(self.block(f"blocks.{i}", device))
+            advance(1)
+        refiner = (self.block(f"token_refiner.blocks.{i}", device) for i in range(arch.token_refiner_num_layers))
+        return Transformer(
+            arch,
+            self.dtype,
+            execution,
+            video_patch_proj=self.linear("video_patch_proj", device, torch.float32),
+            audio_patch_proj=self.linear("audio_patch_proj", device, torch.float32),
+            condition_proj=self.linear("condition_proj", device, self.dtype),
+            inv_freq=self.vector("rope.inv_freq", device, torch.float32),
+            refiner=nn.ModuleList(refiner),
+            refiner_norm=self.vector("token_refiner.final_norm.weight", device, self.dtype),
+            adaln=self.adaln(device),
+            blocks=blocks,
+            final_norm=self.vector("final_layer.norm.weight", device, self.dtype),
+            video_out=self.linear("final_layer.video_out", device, torch.float32),
+            audio_out=self.linear("final_layer.audio_out", device, torch.float32),
+        ).eval()
+
+    def block(self, name: str, device: torch.device) -> BlockWeights:
+        return BlockWeights(
+            norm1=self.vector(f"{name}.norm1.weight", device, self.dtype),
+            qkv_proj=self.linear(f"{name}.attn.qkv_proj", device, self.dtype),
+            q_norm=self.vector(f"{name}.attn.q_norm.weight", device, self.dtype),
+            k_norm=self.vector(f"{name}.attn.k_norm.weight", device, self.dtype),
+            out_proj=self.linear(f"{name}.attn.out_proj", device, self.dtype),
+            norm2=self.vector(f"{name}.norm2.weight", device, self.dtype),
+            fc1=self.linear(f"{name}.mlp.fc1", device, self.dtype),
+            fc2=self.linear(f"{name}.mlp.fc2", device, self.dtype),
+            norm_eps=self.checkpoint.architecture.norm_eps,
+            qk_norm_eps=self.checkpoint.architecture.qk_norm_eps,
+        )
+
+    def adaln(self, device: torch.device) -> AdaLN:
+        time: nn.Module
+        if self.checkpoint.architecture.pruned:
+            time, dtype = TimeCurve(self.vector("adaln_t_table", device, torch.float32)), torch.float32
+        else:
+            halves = (self.linear(f"time_embedder.proj_{end}", device, torch.float32) for end in ("in", "out"))
+            time, dtype = TimeEmbedder(*halves), self.dtype
+        names = [name for name in self.layers if name.endswith(".adaln_proj.linear")]
+
+        def read(device: torch.device) -> Iterator[Linear]:
+            return (self.linear(name, device, dtype) for name in names)
+
+        if sum(self.layers[name].tensors["weight"].nbytes for name in names) > RESIDENT_ADALN_BYTES:
+            return StoredAdaLN(time, read, dtype)
+        return AdaLN(time, list(read(device)), dtype)
+
+    def linear(self, name: str, device: torch.device, dtype: torch.dtype) -> Linear:
+        layer = self.layers[name]
+        if fmt := self.formats.get(name):
+            return Linear(encode_layer(self.checkpoint, layer, fmt, device), fmt, layer.shape)
+        tensors = {suffix: tensor.load(device) for suffix, tensor in layer.tensors.items()}
+        if layer.format is None:
+            tensors = {suffix: tensor.to(dtype) for suffix, tensor in tensors.items()}
+        return Linear(tensors, layer.format, layer.shape)
+
+    def vector(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return frozen(self.checkpoint.tensors[name].load().to(dtype).to(device))

@@ -1,0 +1,181 @@
+"""The H3 transformer, with the ``forward`` of diffusers' ``MiniMaxH3Transformer3DModel``."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from h3q.checkpoint.architecture import MODALITIES, PATCH, Architecture
+from h3q.errors import H3QError
+from h3q.kernels.encode import encode
+from h3q.kernels.rope import Rotary
+from h3q.kernels.steps import Norm, spans
+from h3q.model.adaln import AdaLN
+from h3q.model.block import BlockWeights, Execution, Layout, run_block_
+from h3q.model.linear import Linear
+
+_HEAD_ROWS = 8192  # rows that the FP32 input and output layers hold at once
+
+
+class Transformer(nn.Module):
+    """Built by ``load_transformer``, which sets the parts listed here."""
+
+    video_patch_proj: Linear
+    audio_patch_proj: Linear
+    condition_proj: Linear
+    inv_freq: Tensor
+    refiner: Sequence[BlockWeights]
+    refiner_norm: Tensor
+    adaln: AdaLN
+    blocks: Sequence[BlockWeights]
+    final_norm: Tensor
+    video_out: Linear
+    audio_out: Linear
+
+    def __init__(self, architecture: Architecture, dtype: torch.dtype, execution: Execution, **parts: object) -> None:
+        super().__init__()
+        self.architecture, self.dtype, self.execution = architecture, dtype, execution
+        self.config = _diffusers_config(architecture)
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    @torch.no_grad()
+    def forward(
+        self,
+        hidden_states: Tensor,
+        audio_hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        timestep: Tensor,
+        timestep_indices: Tensor,
+        token_tags: Tensor,
+        position_ids: Tensor,
+        video_indices: Tensor,
+        audio_indices: Tensor,
+        text_indices: Tensor,
+        attention_kwargs: dict[str, Any] | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        """Predict clean minus noise for the video and audio rows. Arguments and result are as in diffusers."""
+        if unused := {name: value for name, value in (attention_kwargs or {}).items() if (name, value) != ("scale", 1)}:
+            raise H3QError(f"attention_kwargs has {', '.join(unused)}, which this transformer can't apply. Remove it.")
+        arch, batch, tokens = self.architecture, len(hidden_states), len(position_ids)
+        timestep, position_ids = timestep.float().to(self.device), position_ids.float().to(self.device)
+        timestep_indices, token_tags, video_indices, audio_indices, text_indices = (
+            rows.to(self.device) for rows in (timestep_indices, token_tags, video_indices, audio_indices, text_indices)
+        )
+        _check_rows(timestep, timestep_indices, token_tags, position_ids)
+        _check_stream("hidden_states", hidden_states, batch, video_indices, self.video_patch_proj, tokens)
+        _check_stream("audio_hidden_states", audio_hidden_states, batch, audio_indices, self.audio_patch_proj, tokens)
+        _check_stream("encoder_hidden_states", encoder_hidden_states, batch, text_indices, self.condition_proj, tokens)
+
+        x = torch.zeros((batch, tokens, arch.hidden_size), dtype=self.dtype, device=self.device)
+        x[:, text_indices] = self._refine(self.condition_proj(encoder_hidden_states.to(self.device, self.dtype)))
+        self._embed_(x, video_indices, self.video_patch_proj, hidden_states)
+        self._embed_(x, audio_indices, self.audio_patch_proj, audio_hidden_states)
+
+        *tables, final = self.adaln(timestep).to(self.dtype).split(MODALITIES * 6 * arch.hidden_size, dim=1)
+        index = (timestep_indices * MODALITIES + token_tags).int().repeat(batch)
+        layout = self._layout(position_ids, batch)
+        for weights, table in zip(self.blocks, tables, strict=True):
+            run_block_(x.flatten(0, 1), weights, table.reshape(-1, 6, arch.hidden_size), index, layout, self.execution)
+
+        shift, scale = final.chunk(2, dim=1)
+        norm = Norm.modulated(self.final_norm, shift, scale, timestep_indices.int(), arch.final_norm_eps)
+        video = self._predict(x, video_indices, norm, self.video_out)
+        audio = self._predict(x, audio_indices, norm, self.audio_out)
+        if not return_dict:
+            return video, audio
+        from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerOutput
+
+        return MiniMaxH3TransformerOutput(sample=video, audio_sample=audio)
+
+    def _layout(self, position_ids: Tensor, batch: int) -> Layout:
+        angles = (position_ids[:, :, None] * self.inv_freq).flatten(1).repeat(batch, 1)
+        return Layout(Rotary(angles.cos(), angles.sin()), batch)
+
+    def _refine(self, text: Tensor) -> Tensor:
+        """The refiner's blocks are the main ones with no shift or scale, a gate of one, and every position zero."""
+        x = text.flatten(0, 1)
+        if not len(x):
+            return text
+        modulation, index = x.new_zeros((1, 6, x.shape[1])), x.new_zeros(len(x), dtype=torch.int32)
+        modulation[:, 2::3] = 1
+        layout = self._layout(x.new_zeros((text.shape[1], 3), dtype=torch.float32), len(text))
+        for weights in self.refiner:
+            run_block_(x, weights, modulation, index, layout, self.execution)
+        zero = modulation[:, 0]
+        norm = Norm.modulated(self.refiner_norm, zero, zero, index, self.architecture.final_norm_eps)
+        return encode(x, None, norm=norm).values.view(text.shape)
+
+    def _embed_(self, x: Tensor, indices: Tensor, layer: Linear, rows: Tensor) -> None:
+        for part in spans(len(indices), _HEAD_ROWS):
+            x[:, indices[part]] = layer(rows[:, part].float().to(x.device)).to(x.dtype)
+
+    def _predict(self, x: Tensor, indices: Tensor, norm: Norm, head: Linear) -> Tensor:
+        out = x.new_empty((len(x), len(indices), head.shape[0]), dtype=torch.float32)
+        for part in spans(len(indices), _HEAD_ROWS):
+            rows = indices[part]
+            normed = encode(x[:, rows].flatten(0, 1), None, norm=norm._replace(index=norm.index[rows].repeat(len(x))))
+            out[:, part] = head(normed.values.float()).unflatten(0, (len(x), -1))
+        return out
+
+    @torch.no_grad()
+    def prepare(self, timesteps: Tensor | Sequence[float]) -> None:
+        """Work out AdaLN for every timestep of a schedule in one pass over its weights. It changes no result."""
+        self.adaln.prepare(torch.as_tensor(timesteps).float().flatten().to(self.device))
+
+    @property
+    def device(self) -> torch.device:
+        return self.inv_freq.device
+
+    def cache_context(self, name: str, **state: object) -> AbstractContextManager[None]:
+        """diffusers wraps each step in this."""
+        return nullcontext()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let ``.to()`` move the model, but never round its scales and FP32 layers."""
+        wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        if wanted.dtype != self.dtype:
+            raise H3QError(f"this transformer was loaded as {self.dtype}. Load it again with the dtype that you want.")
+        super()._apply(lambda tensor: tensor.to(wanted.device), recurse)
+        return self
+
+
+def _diffusers_config(arch: Architecture) -> SimpleNamespace:
+    return SimpleNamespace(
+        patch_size=PATCH,
+        in_channels=arch.latents_dim,
+        audio_in_channels=arch.audio_latents_dim,
+        text_dim=arch.text_dim,
+        hidden_size=arch.hidden_size,
+        ffn_dim=arch.ffn_hidden_size,
+        num_layers=arch.num_layers,
+        num_refiner_layers=arch.token_refiner_num_layers,
+        num_attention_heads=arch.num_attention_heads,
+        attention_head_dim=arch.attention_head_dim,
+    )
+
+
+def _check_rows(timestep: Tensor, timestep_indices: Tensor, token_tags: Tensor, position_ids: Tensor) -> None:
+    tokens = len(position_ids)
+    if position_ids.shape != (tokens, 3) or not token_tags.shape == timestep_indices.shape == (tokens,):
+        raise H3QError("position_ids must be [tokens, 3], and token_tags and timestep_indices [tokens].")
+    if timestep.ndim != 1 or not timestep.isfinite().all():
+        raise H3QError("timestep must be a vector of the distinct, finite values of t.")
+    _check_range("timestep_indices", timestep_indices, len(timestep))
+    _check_range("token_tags", token_tags, MODALITIES)
+
+
+def _check_stream(name: str, rows: Tensor, batch: int, indices: Tensor, layer: Linear, tokens: int) -> None:
+    if rows.shape != (wanted := (batch, len(indices), layer.shape[1])):
+        raise H3QError(f"{name} is {list(rows.shape)}, but this checkpoint and layout need {list(wanted)}.")
+    _check_range(f"the indices of {name}", indices, tokens)
+
+
+def _check_range(name: str, values: Tensor, limit: int) -> None:
+    """The kernels don't check bounds."""
+    if ((values < 0) | (values >= limit)).any():
+        raise H3QError(f"{name} must be from 0 to {limit - 1}.")

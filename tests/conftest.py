@@ -1,0 +1,76 @@
+import logging
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+from helpers import write_native
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("large") and torch.cuda.mem_get_info()[1] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A miniature H3 in diffusers' layout."""
+    from h3q.demo.miniature import build_miniature
+
+    folder = tmp_path_factory.mktemp("model")
+    build_miniature(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def native_file(model_folder):
+    """The miniature's transformer as a BF16 ComfyUI file."""
+    return write_native(model_folder / "transformer", model_folder.parent / "native.safetensors")
+
+
+@pytest.fixture(scope="session")
+def int8_file(native_file):
+    import h3q
+
+    return h3q.quantize(native_file, native_file.with_name("int8.safetensors"), device="cpu", progress=False)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run the command in this process. Returns its exit status, output and error output."""
+    from h3q.cli import main
+
+    logger = logging.getLogger("h3q")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["h3q", *map(str, args)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        code = stop.value.code
+        return (1, out, f"{err}{code}\n") if isinstance(code, str) else (code or 0, out, err)
+
+    return run

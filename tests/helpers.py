@@ -1,0 +1,165 @@
+"""Oracles and fixtures written from the formats' descriptions, sharing no code with h3q."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+DATA = Path(__file__).parent / "data"
+FLOAT_TYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def error(value, reference):
+    """Relative L2."""
+    value, reference = value.double().cpu(), reference.double().cpu()
+    return float((value - reference).norm() / reference.norm())
+
+
+def raw(tensor):
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def golden(name):
+    for folder in (DATA, Path(os.environ.get("H3Q_GOLDEN", DATA))):
+        if (path := folder / f"{name}.safetensors").exists():
+            return path
+    pytest.skip("set H3Q_GOLDEN to run this")
+
+
+def rotation_matrix(size):
+    """The closed form: the sign flips for each base-4 digit of i XOR j that is 3."""
+    xor = torch.arange(size)[:, None] ^ torch.arange(size)
+    threes = sum((xor >> shift & 3) == 3 for shift in range(0, 16, 2))
+    return (-1.0) ** threes.double() / size**0.5
+
+
+def rotated(x, size):
+    return (x.double().unflatten(-1, (-1, size)) @ rotation_matrix(size).to(x.device)).flatten(-2)
+
+
+def int8_weight(weight, group=256):
+    v = rotated(weight, group)
+    scale = v.abs().amax(1, keepdim=True) / 127
+    return (v / scale).round().to(torch.int8), scale.float()
+
+
+def outlier_heavy(rows, width, device="cpu"):
+    x = torch.randn(rows, width, device=device)
+    x[:, :: width // 5] *= 70
+    x[:: max(1, rows // 3)] *= 1000
+    return x
+
+
+def metadata_of(path):
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def marker(**fields):
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
+
+
+def edited(source, target, edit=lambda tensors: None, metadata=None):
+    tensors = {name: tensor.clone() for name, tensor in load_file(source).items()}
+    tensors = result if isinstance(result := edit(tensors), dict) else tensors
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, target, metadata or metadata_of(source))
+    return target
+
+
+def write_shards(tensors, folder, stem="model", count=3):
+    folder.mkdir(exist_ok=True)
+    shards = {name: f"{stem}-{i % count + 1:05}-of-{count:05}.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        save_file({name: tensors[name].contiguous() for name in tensors if shards[name] == shard}, folder / shard)
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+    return folder
+
+
+def official_order(tensors, head_dim=128):
+    def group(weight):
+        return weight.view(3, -1, head_dim, weight.shape[1]).transpose(0, 1).reshape(weight.shape)
+
+    return {name: group(w) if name.endswith("qkv_proj.weight") else w for name, w in tensors.items()}
+
+
+def write_native(folder, path):
+    """A diffusers transformer under ComfyUI's names and row orders."""
+    source = load_file(folder / "diffusion_pytorch_model.safetensors")
+    starts = {
+        "proj_in": "video_patch_proj",
+        "audio_proj_in": "audio_patch_proj",
+        "context_embedder": "condition_proj",
+        "proj_out": "final_layer.video_out",
+        "audio_proj_out": "final_layer.audio_out",
+        "transformer_blocks": "blocks",
+        "norm_out": "final_layer",
+    }
+    middles = {
+        "linear_1": "proj_in",
+        "linear_2": "proj_out",
+        "refiner_blocks": "blocks",
+        "norm_q": "q_norm",
+        "norm_k": "k_norm",
+        "to_out.0": "out_proj",
+        "to_q": "qkv_proj",
+        "ff.net.0.proj": "mlp.fc1",
+        "ff.net.2": "mlp.fc2",
+        "final_layer.linear": "final_layer.adaln_proj.linear",
+    }
+    tensors = {"rope.inv_freq": 1 / 10000 ** (torch.arange(16) / 16)}
+    for name, tensor in source.items():
+        if ".to_k." in name or ".to_v." in name:
+            continue
+        if ".to_q." in name:
+            tensor = torch.cat([source[name.replace("to_q", f"to_{part}")] for part in "qkv"])
+        if "ff.net.0" in name:
+            tensor = torch.cat(tensor.chunk(2)[::-1])
+        start, _, rest = name.partition(".")
+        name = f"{starts.get(start, start)}.{rest}"
+        for old, new in middles.items():
+            name = name.replace(old, new)
+        tensors[name] = tensor
+    save_file(tensors, path, {"author": "tests"})
+    return path
+
+
+def packed_inputs(tokens=300, batch=1, device="cpu", text=7, text_dim=32):
+    """Arguments of the transformer's forward, with the modalities scattered and three timesteps."""
+    generator = torch.Generator().manual_seed(1)
+    text_rows, audio_rows, video_rows = torch.randperm(tokens, generator=generator).tensor_split((text, text + 10))
+    tags = torch.zeros(tokens, dtype=torch.long)
+    tags[text_rows], tags[audio_rows] = 1, 2
+    inputs = {
+        "hidden_states": torch.randn(batch, len(video_rows), 96, generator=generator),
+        "audio_hidden_states": torch.randn(batch, len(audio_rows), 32, generator=generator),
+        "encoder_hidden_states": torch.randn(batch, text, text_dim, generator=generator),
+        "timestep": torch.tensor([0.08, 0.25, 0.999]),
+        "timestep_indices": torch.randint(3, (tokens,), generator=generator),
+        "token_tags": tags,
+        "position_ids": 40 * torch.rand(tokens, 3, generator=generator, dtype=torch.float64),
+        "video_indices": video_rows,
+        "audio_indices": audio_rows,
+        "text_indices": text_rows,
+    }
+    return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+def predict(model, inputs):
+    """Video and audio predictions as one vector."""
+    with torch.no_grad():
+        return torch.cat([part.flatten() for part in model(**inputs, return_dict=False)])
+
+
+def golden_error(model, name, case, mode):
+    """The worse of the video and audio errors against ComfyUI's output."""
+    io = load_file(DATA / "h3_tiny_io.safetensors")
+    inputs = {key.rpartition(".")[2]: value for key, value in io.items() if key.startswith(f"packed.{case}.")}
+    video, audio = model(**inputs, encoder_hidden_states=io["in.text"], return_dict=False)
+    video = video[0, -12:].view(2, 2, 3, 24, 2, 2).permute(3, 0, 1, 4, 2, 5).reshape(1, 24, 2, 4, 6)
+    audio = audio[0, -6:].view(2, 3, 32).permute(2, 0, 1)[None]
+    prefix = f"out.{name}.{case}.{mode}"
+    return max(error(-video, io[f"{prefix}.video"]), error(-audio, io[f"{prefix}.audio"]))

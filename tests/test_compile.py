@@ -1,0 +1,77 @@
+"""Every kernel that a real-width model launches, compiled for each GPU generation without a GPU."""
+
+import dataclasses
+import importlib
+import pkgutil
+from unittest import mock
+
+import pytest
+import torch
+
+import h3q
+from h3q.checkpoint import synthetic
+from h3q.checkpoint.architecture import Architecture
+from h3q.checkpoint.stored import torch_dtype
+from h3q.model.block import Execution
+from h3q.model.load import Loader
+from helpers import packed_inputs, predict
+from offline_gpu import compiling
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps Triton's driver, which a GPU's tests need")
+
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+CPU = torch.device("cpu")
+
+
+def real_width_model(quantize, **execution):
+    """Its weights are never written or read, so they take no memory."""
+    arch = dataclasses.replace(
+        Architecture(), num_layers=1, token_refiner_num_layers=1, adaln_curve_grid=1025, time_embed_dim=8
+    )
+
+    def blank(self, device="cpu"):
+        return torch.empty(self.shape, dtype=torch_dtype(self.dtype))
+
+    def blank_layer(checkpoint, layer, fmt, device):
+        slots = fmt.slots(*layer.shape).items()
+        return {name: torch.empty(slot.shapes[0], dtype=torch_dtype(slot.dtypes[0])) for name, slot in slots}
+
+    with mock.patch.object(synthetic._Random, "load", blank), mock.patch("h3q.model.load.encode_layer", blank_layer):
+        return Loader.plan(synthetic.random_checkpoint(arch), quantize=quantize).transformer(
+            CPU, Execution(**execution)
+        )
+
+
+def launched_kernel_names():
+    package = importlib.import_module("h3q.kernels.triton")
+    modules = (importlib.import_module(f"{package.__name__}.{m.name}") for m in pkgutil.iter_modules(package.__path__))
+    return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_kernels_fit_each_generation(capability):
+    from h3q.kernels.triton.launch import probe
+
+    with compiling(capability) as kernels:
+        probe(CPU)
+        predict(real_width_model("int8"), packed_inputs(40, text_dim=5120))
+        weight, x = torch.empty(5376, 14336, dtype=torch.int8), torch.empty(3, 2 * 14336, dtype=torch.float16)
+        h3q.int8_linear(x, weight, torch.ones(1), x[0, :5376], input_act="swiglu")
+    assert {kernel.name for kernel in kernels.values()} == launched_kernel_names()
+    for kernel in kernels.values():
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
+        if "mma" in (ptx := kernel.asm["ptx"]):
+            assert ("cp.async.bulk.tensor" if capability == 90 else "cp.async.cg") in ptx, "a GEMM isn't pipelined"
+
+
+def test_a_new_length_compiles_nothing():
+    with compiling(90) as kernels:
+        model = real_width_model("int8")
+        predict(model, packed_inputs(40, text=7, text_dim=5120))
+        first = set(kernels)
+        for tokens, text in ((64, 16), (33, 1), (129, 100)):
+            predict(model, packed_inputs(tokens, text=text, text_dim=5120))
+        model.execution = Execution(attn_chunk_budget=1e-4)
+        predict(model, packed_inputs(257, text_dim=5120))
+    assert set(kernels) == first

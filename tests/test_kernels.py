@@ -1,0 +1,142 @@
+"""Each Triton kernel against its twin: on a GPU, and otherwise in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from h3q.kernels.backend import backend_for
+from h3q.kernels.encode import Encoding, Operand, encode, encode_torch
+from h3q.kernels.matmul import matmul, matmul_torch
+from h3q.kernels.rope import Rotary, norm_rope_, norm_rope_torch_
+from h3q.kernels.steps import Norm, Residual
+from helpers import FLOAT_TYPES, error, outlier_heavy
+from offline_gpu import interpreting
+
+pytest.importorskip("triton")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@pytest.mark.skipif(INTERPRETED or torch.cuda.is_available(), reason="the tests below run directly")
+def test_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__]
+    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-4000:]
+    assert " passed, 1 skipped" in run.stdout
+
+
+@pytest.fixture(params=["auto", "portable"])
+def kernels(request, monkeypatch):
+    """Makes the default device one that runs kernels, through each load path."""
+    if not INTERPRETED and not torch.cuda.is_available():
+        pytest.skip("covered by test_in_the_interpreter")
+    monkeypatch.setenv("H3Q_KERNELS", request.param)
+    backend_for.cache_clear()
+    with interpreting(90 if request.param == "auto" else 80) if INTERPRETED else torch.device("cuda"):
+        assert INTERPRETED or backend_for(torch.empty(0).device).triton
+        yield
+    backend_for.cache_clear()
+
+
+one_path = pytest.mark.parametrize("kernels", ["auto"], indirect=True)
+
+
+def assert_same(actual, expected):
+    for a, b in zip(actual, expected, strict=True):
+        assert (a is None and b is None) or (a.dtype == b.dtype and torch.equal(a.float(), b.float()))
+
+
+def random_norm(rows, width, dtype):
+    table = torch.randn(3, 6, width).to(dtype)
+    return Norm.modulated(torch.randn(width), table[:, 0], table[:, 1], torch.randint(3, (rows,)).int(), 1e-5)
+
+
+@one_path
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize(
+    ("width", "rotation"), [(5376, 256), (14336, 256), (2688, 64), (48, 16), (12, 4), (77, 1), (8192, 4096)]
+)
+@pytest.mark.parametrize("prologue", ["plain", "norm", "swiglu"])
+def test_encode(kernels, dtype, width, rotation, prologue):
+    rows = 3 if INTERPRETED else 67
+    x = outlier_heavy(rows, (2 if prologue == "swiglu" else 1) * width, None).div(1000).to(dtype)
+    x[1] = 0
+    options = {"norm": random_norm(rows, width, dtype)} if prologue == "norm" else {"swiglu": prologue == "swiglu"}
+    encoding = Encoding(torch.int8, rotation)
+    actual, expected = encode(x, encoding, **options), encode_torch(x, encoding, **options)
+    if INTERPRETED and (prologue, dtype) == ("swiglu", torch.float32):  # a CPU's F.silu has an exp of its own
+        assert error(actual.values * actual.scale[:, None], expected.values * expected.scale[:, None]) < 1e-3
+    else:
+        assert_same(actual, expected)
+
+
+@one_path
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("width", [64, 5376])
+def test_norm_alone(kernels, dtype, width):
+    x, norm = outlier_heavy(5, width, None).to(dtype), random_norm(5, width, dtype)
+    assert_same(encode(x, None, norm=norm), encode_torch(x, None, norm=norm))
+
+
+@one_path
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_silu_on_every_value(kernels, dtype):
+    gate = torch.arange(65536).to(torch.int16).view(dtype).view(16, 4096)
+    x = torch.cat((gate, torch.ones_like(gate)), dim=1)
+    expected = torch.nn.functional.silu(gate)
+    torch.testing.assert_close(encode(x, None, swiglu=True).values, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@one_path
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_non_finite_value_reaches_its_rows_scale(kernels, poison):
+    x = torch.randn(3, 512).bfloat16()
+    x[1, 300] = poison
+    assert encode(x, Encoding(torch.int8, 256)).scale.isfinite().tolist() == [True, False, True]
+
+
+@one_path
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("heads", "head_dim", "pairs"), [(11, 128, 48), (1, 64, 24), (2, 24, 9)])
+def test_norm_rope(kernels, dtype, heads, head_dim, pairs):
+    qkv, angles = torch.randn(9, 3, heads, head_dim).to(dtype), 9 * torch.randn(9, pairs)
+    arguments = (*torch.randn(2, head_dim).to(dtype), 1e-5, Rotary(angles.cos(), angles.sin()))
+    expected = qkv.clone()
+    norm_rope_torch_(expected, *arguments)
+    norm_rope_(qkv, *arguments)
+    assert torch.equal(qkv, expected)
+
+
+def random_operand(kind, *shape):
+    if kind == torch.int8:
+        return Operand(torch.randint(-128, 128, shape, dtype=kind), torch.rand(shape[:-1]) / 500)
+    return Operand((torch.randn(shape) * shape[-1] ** -0.25).to(kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "tolerance"),
+    [
+        (torch.int8, torch.bfloat16, 0),
+        (torch.int8, torch.float32, 0),
+        (torch.bfloat16, torch.bfloat16, 3e-3),
+        (torch.float32, torch.float32, 1e-6),
+    ],
+)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 6, 24), (130, 320, 384), (2200, 144, 77)])
+@pytest.mark.parametrize("epilogue", ["bias", "swiglu", "residual", "heads"])
+def test_matmul(kernels, kind, dtype, tolerance, m, n, k, epilogue):
+    x, w = random_operand(kind, m, k), random_operand(kind, n, k)
+    if epilogue == "heads":
+        w = Operand(*(part if part is None else part[:, 1:3] for part in random_operand(kind, 3, 4, n // 2, k)))
+    stream, gate, index = torch.randn(m, n).to(dtype), torch.randn(3, 6, n).to(dtype)[:, 2], torch.randint(3, (m,))
+    bias = torch.randn(n).to(dtype) if epilogue == "bias" else None
+
+    def run(function):
+        residual = Residual(stream.clone(), gate, index.int()) if epilogue == "residual" else None
+        return function(x, w, dtype, bias=bias, swiglu=epilogue == "swiglu", residual=residual)
+
+    actual, expected = run(matmul), run(matmul_torch)
+    assert actual.shape == expected.shape
+    assert error(actual, expected) <= tolerance
