@@ -1,4 +1,4 @@
-"""Progress and timings on standard error. Notices go to the ``h3q`` logger instead, so that they can't be muted here."""
+"""Progress and timings on standard error. Notices go to the ``h3q`` logger instead, so they aren't muted here."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -137,7 +137,7 @@ def detect(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> Architec
         rope_inv_freq_len=size("rope.inv_freq"),
         gate_compress=any(name.endswith(".attn.to_gate_compress.weight") for name in tensors),
         pdd_steps=size("final_layer.video_out.weight", 0, latents_dim * PATCH_AREA),
-        **{name: float(value) for name, value in settings.items()},  # type: ignore[arg-type]
+        **{name: float(value) for name, value in settings.items()},
     )
     if 6 * found.rope_inv_freq_len > head_dim:
         raise H3QError(f"rope.inv_freq has too many frequencies for heads of {head_dim}")

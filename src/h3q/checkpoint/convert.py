@@ -43,7 +43,7 @@ def quantize(
         raise H3QError(f"{source.path} is already quantized, and a second rounding would add error. Start from BF16.")
     formats = plan_formats(layers, format)
     copies = {name: tensor for name, tensor in source.tensors.items() if name.removesuffix(".weight") not in formats}
-    encoded = {}
+    encoded: dict[str, Stored] = {}
     for name, fmt in formats.items():
         copies[f"{name}.{MARKER}"] = Stored.in_memory("U8", (len(fmt.marker()),), fmt.marker())
         encoded |= {f"{name}.{suffix}": tensor for suffix, tensor in written_tensors(layers[name], fmt).items()}

@@ -109,7 +109,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor whose bytes are spans of files. No H3 layout is transposed, so reordering spans converts between them."""
+    """A tensor whose bytes are spans of files. No H3 layout is transposed, so reordering spans converts it."""
 
     dtype: str
     shape: Shape

@@ -43,16 +43,20 @@ def matmul_torch(
     swiglu: bool = False,
     residual: Residual | None = None,
 ) -> Tensor:
-    y = x.values.new_empty((len(x.values), w.values.shape[:-1].numel()), dtype=dtype)
-    for rows in spans(len(y), 8 * ROW_TILE):
+    columns = w.values.shape[:-1].numel() // (2 if swiglu else 1)
+    out = residual.stream if residual else x.values.new_empty((len(x.values), columns), dtype=dtype)
+    for rows in spans(len(out), 4 * ROW_TILE):
         if x.scale is None or w.scale is None:
-            y[rows] = _float_product(x.values[rows], w.values, bias)
+            y = _float_product(x.values[rows], w.values, bias)
         else:
-            tile = _int8_product(x.values[rows], w.values) * (x.scale[rows, None] * w.scale.flatten())
-            y[rows] = tile if bias is None else tile + bias.float()
-    if swiglu:
-        y = steps.swiglu(y)
-    return steps.add_gated(y, residual) if residual else y
+            y = _int8_product(x.values[rows], w.values) * (x.scale[rows, None] * w.scale.flatten())
+            y = (y if bias is None else y + bias.float()).to(dtype)
+        y = steps.swiglu(y) if swiglu else y
+        if residual:
+            steps.add_gated(y, Residual(out[rows], residual.gate, residual.entry[rows]))
+        else:
+            out[rows] = y
+    return out
 
 
 def _int8_product(x: Tensor, w: Tensor) -> Tensor:

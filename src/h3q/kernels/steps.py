@@ -13,11 +13,11 @@ from torch import Tensor
 
 
 class Norm(NamedTuple):
-    """``x / rms(x) * gain[index] + shift[index]``."""
+    """``x / rms(x) * gain[entry] + shift[entry]``."""
 
     gain: Tensor  # [entries, width], FP32
     shift: Tensor  # [entries, width]
-    index: Tensor  # [rows], int32
+    entry: Tensor  # [rows], int32
     eps: float
 
     @staticmethod
@@ -25,15 +25,15 @@ class Norm(NamedTuple):
         return Norm(weight.float() * (1 + scale.float()), shift, index, eps)
 
     def rows(self, rows: slice) -> "Norm":
-        return self._replace(index=self.index[rows])
+        return self._replace(entry=self.entry[rows])
 
 
 class Residual(NamedTuple):
-    """``stream += gate[index] * y``, in place."""
+    """``stream += gate[entry] * y``, in place."""
 
     stream: Tensor  # [rows, width]
     gate: Tensor  # [entries, width]
-    index: Tensor  # [rows], int32
+    entry: Tensor  # [rows], int32
 
 
 def spans(length: int, step: int) -> Iterator[slice]:
@@ -58,7 +58,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def modulated_norm(x: Tensor, norm: Norm) -> Tensor:
     out = x.new_empty(x.shape)
     for rows in row_batches(x):
-        index = norm.index[rows]
+        index = norm.entry[rows]
         out[rows] = rms_norm(x[rows], norm.gain[index], norm.eps) + norm.shift[index]
     return out
 

@@ -1,5 +1,6 @@
 """One transformer block, as a function of its weights, modulation and layout, so that any host can drive it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -64,18 +65,19 @@ def run_block_(
     """
     w, fuse = weights, execution.fuse
     shift1, scale1, gate1, shift2, scale2, gate2 = modulation.unbind(1)
-    widest_row = w.fc1.shape[0] * x.element_size()
-    chunks = list(spans(len(x), rows_per_chunk(execution.attn_chunk_budget, len(x), widest_row, ROW_TILE)))
+
+    def chunks(widest_row_bytes: int) -> Iterator[slice]:
+        return spans(len(x), rows_per_chunk(execution.attn_chunk_budget, len(x), widest_row_bytes, ROW_TILE))
 
     attended = _attention(x, w, Norm.modulated(w.norm1, shift1, scale1, index, w.norm_eps), layout, execution)
     out_proj = w.out_proj.operand(x.dtype)
-    for rows in chunks:
+    for rows in chunks(w.out_proj.shape[1] * out_proj.values.element_size()):
         _add_product(encode(attended[rows], w.out_proj.encoding), out_proj, Residual(x[rows], gate1, index[rows]), fuse)
     del attended, out_proj
 
     norm = Norm.modulated(w.norm2, shift2, scale2, index, w.norm_eps)
     fc1, fc2 = w.fc1.operand(x.dtype), w.fc2.operand(x.dtype)
-    for rows in chunks:
+    for rows in chunks((w.fc2.shape[1] if fuse else w.fc1.shape[0]) * x.element_size()):
         h = matmul(_normed_input(x[rows], norm.rows(rows), w.fc1, fuse), fc1, x.dtype, swiglu=fuse)
         h = h if fuse else steps.swiglu(h)
         _add_product(encode(h, w.fc2.encoding), fc2, Residual(x[rows], gate2, index[rows]), fuse)

@@ -16,7 +16,7 @@ def check_budget(budget: float) -> float:
 
 
 def heads_per_group(budget: float, heads: int, head_dim: int, tokens: int, batch: int = 1) -> int:
-    """How many heads' queries fit ``budget`` GiB in FP32, from 1 to ``heads``. A budget of 0 takes all heads at once."""
+    """How many heads' queries fit ``budget`` GiB in FP32, from 1 to ``heads``. A budget of 0 takes them all."""
     if heads < 1 or min(head_dim, tokens, batch) < 0:
         raise H3QError(f"can't group {heads} heads of {head_dim} over {batch} x {tokens} tokens. Give positive sizes.")
     return max(1, _fitting(budget, head_dim * tokens * batch * 4, heads))

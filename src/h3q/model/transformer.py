@@ -118,7 +118,7 @@ class Transformer(nn.Module):
         out = x.new_empty((len(x), len(indices), head.shape[0]), dtype=torch.float32)
         for part in spans(len(indices), _HEAD_ROWS):
             rows = indices[part]
-            normed = encode(x[:, rows].flatten(0, 1), None, norm=norm._replace(index=norm.index[rows].repeat(len(x))))
+            normed = encode(x[:, rows].flatten(0, 1), None, norm=norm._replace(entry=norm.entry[rows].repeat(len(x))))
             out[:, part] = head(normed.values.float()).unflatten(0, (len(x), -1))
         return out
 
@@ -140,7 +140,7 @@ class Transformer(nn.Module):
         wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         if wanted.dtype != self.dtype:
             raise H3QError(f"this transformer was loaded as {self.dtype}. Load it again with the dtype that you want.")
-        super()._apply(lambda tensor: tensor.to(wanted.device), recurse)
+        super()._apply(lambda tensor: tensor.to(wanted.device), recurse)  # type: ignore[no-untyped-call]
         return self
 
 

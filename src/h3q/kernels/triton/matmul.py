@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 
 
 # Fixed rather than tuned, so that the first run only compiles. The portable tile fits 99 KB of shared memory twice.
-HOPPER_TILE = Tile(128, 128, 128, warps=4, stages=3, group=16)
+HOPPER_TILE = Tile(128, 128, 128, warps=4, stages=3, group=32)
 PORTABLE_TILE = Tile(128, 128, 64, warps=4, stages=4, group=16)
 FP32_TILE = Tile(64, 64, 64, warps=4, stages=2, group=16)
 

@@ -1,0 +1,41 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from h3q.bench.run import run_bench
+from h3q.checkpoint.architecture import Architecture
+from h3q.kernels.backend import backend_for
+
+
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "h3q", *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    modules = imported_by("generate", "--help")
+    assert "typer" in modules
+    assert not modules & {"torch", "numpy", "diffusers", "transformers", "triton"}
+
+
+def test_the_slow_path_says_so_once(caplog):
+    backend_for.cache_clear()
+    assert not backend_for(torch.device("cpu")).triton
+    backend_for(torch.device("cpu"))
+    assert caplog.text.count("the slow path") == 1
+
+
+def test_bench_races_equal_work_and_writes_json(tmp_path, device):
+    pytest.importorskip("comfy_kitchen")
+    small = Architecture(2, 1, 256, num_attention_heads=2, ffn_hidden_size=512, text_dim=32, time_embed_dim=16)
+    options = {"tokens": 256, "rounds": 2, "only": ["linears", "block", "step"], "device": str(device)}
+    run_bench(json_path=tmp_path / "bench.json", architecture=small, **options)
+    linears, block, step = json.loads((tmp_path / "bench.json").read_text())["races"]
+    for race in (linears, block):
+        assert race["baseline"] == "kitchen INT8"
+        assert all(result["error"] < 0.03 and len(result["samples_ms"]) == 2 for result in race["results"])
+    assert [result["skipped"] for result in step["results"]] == [None, None]
