@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 import sys
@@ -49,10 +50,21 @@ def native_file(model_folder):
 
 
 @pytest.fixture(scope="session")
-def int8_file(native_file):
+def quantized(native_file):
+    """The miniature's transformer in a format."""
     import h3q
 
-    return h3q.quantize(native_file, native_file.with_name("int8.safetensors"), device="cpu", progress=False)
+    @functools.cache
+    def make(format):
+        path = native_file.with_name(f"{format}.safetensors")
+        return h3q.quantize(native_file, path, format=format, device="cpu", progress=False)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def int8_file(quantized):
+    return quantized("int8")
 
 
 @pytest.fixture

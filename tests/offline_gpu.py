@@ -14,10 +14,10 @@ from h3q.kernels.backend import Backend
 
 @contextlib.contextmanager
 def pretend_backend(capability):
-    backend = Backend("pretend", triton=True, tma=capability == 90)
+    backend = Backend("pretend", triton=True, tma=capability == 90, fp8=capability >= 89)
     with contextlib.ExitStack() as stack:
-        for found in pkgutil.walk_packages(h3q.kernels.__path__, "h3q.kernels."):
-            module = importlib.import_module(found.name)
+        kernels = [found.name for found in pkgutil.walk_packages(h3q.kernels.__path__, "h3q.kernels.")]
+        for module in map(importlib.import_module, [*kernels, "h3q.formats.codec"]):
             if hasattr(module, "backend_for"):
                 stack.enter_context(mock.patch.object(module, "backend_for", lambda device: backend))
         yield

@@ -12,6 +12,7 @@ import h3q
 from h3q.checkpoint import synthetic
 from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.stored import torch_dtype
+from h3q.formats.layout import WRITABLE
 from h3q.model.block import Execution
 from h3q.model.load import Loader
 from helpers import packed_inputs, predict
@@ -34,7 +35,7 @@ def real_width_model(quantize, **execution):
         return torch.empty(self.shape, dtype=torch_dtype(self.dtype))
 
     def blank_layer(checkpoint, layer, fmt, device):
-        slots = fmt.slots(*layer.shape).items()
+        slots = fmt.written(*layer.shape).items()
         return {name: torch.empty(slot.shapes[0], dtype=torch_dtype(slot.dtypes[0])) for name, slot in slots}
 
     with mock.patch.object(synthetic._Random, "load", blank), mock.patch("h3q.model.load.encode_layer", blank_layer):
@@ -55,7 +56,8 @@ def test_kernels_fit_each_generation(capability):
 
     with compiling(capability) as kernels:
         probe(CPU)
-        predict(real_width_model("int8"), packed_inputs(40, text_dim=5120))
+        for format in WRITABLE:
+            predict(real_width_model(format), packed_inputs(40, text_dim=5120))
         weight, x = torch.empty(5376, 14336, dtype=torch.int8), torch.empty(3, 2 * 14336, dtype=torch.float16)
         h3q.int8_linear(x, weight, torch.ones(1), x[0, :5376], input_act="swiglu")
     assert {kernel.name for kernel in kernels.values()} == launched_kernel_names()

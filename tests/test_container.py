@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import struct
 from contextlib import suppress
 
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save, save_file
 
 import h3q
-from h3q.checkpoint.container import read_safetensors, writing_safetensors
+from h3q.checkpoint.container import read_file, writing_safetensors
 from h3q.checkpoint.stored import DTYPES, torch_dtype
 from helpers import raw, write_shards
 
@@ -32,7 +33,7 @@ names = st.text("abc.0123", min_size=1, max_size=6)
 def test_reads_and_writes_what_the_library_does(tmp_path_factory, contents):
     original, copy = (tmp_path_factory.getbasetemp() / name for name in ("original", "copy"))
     save_file(contents, original)
-    stored = read_safetensors(original).tensors
+    stored = read_file(original).tensors
     assert {name: (t.shape, t.dtype, raw(t)) for name, t in contents.items()} == {
         name: (t.shape, t.load().dtype, raw(t.load())) for name, t in stored.items()
     }
@@ -51,7 +52,7 @@ def test_a_damaged_header_never_escapes_as_another_error(tmp_path_factory, data)
     path = tmp_path_factory.getbasetemp() / "damaged"
     path.write_bytes(content)
     with suppress(h3q.H3QError):
-        stored = read_safetensors(path).tensors
+        stored = read_file(path).tensors
         assert sum(tensor.load().nbytes for tensor in stored.values()) == 28
 
 
@@ -84,17 +85,22 @@ BAD_FILES = {
     "nested too deeply": lambda good: with_header('{"a": ' + "[" * 500_000),
     "a LoRA, not": lambda good: save({"diffusion_model.blocks.0.attn.qkv_proj.lora_A.weight": torch.ones(1)}),
     "a video VAE, not": lambda good: save({"decoder.x_embedder.weight": torch.ones(1)}),
+    "more than 500,000 entries": lambda good: b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0),
+    "damaged header: it is cut off": lambda good: b"GGUF" + struct.pack("<IQQQ", 3, 1, 0, 2**62),
     "is not a MiniMax-H3 transformer": lambda good: save({"weight": torch.ones(1)}),
 }
 
 
-def commands(path, model_folder, tmp_path):
+def commands(path, cause, model_folder, tmp_path):
     yield "quantize", path, tmp_path / "out.safetensors"
+    yield "validate", path
+    if "MiniMax-H3" not in cause and ", not" not in cause:  # inspect names any component
+        yield "inspect", path
     yield "generate", "--model", model_folder, "--diffusion-model", path, "-p", "x", "-o", tmp_path / "out.mp4"
 
 
 def assert_refused(cli, path, cause, model_folder, tmp_path):
-    for command in commands(path, model_folder, tmp_path):
+    for command in commands(path, cause, model_folder, tmp_path):
         status, out, err = cli(*command)
         (line,) = (line for line in (out + err).splitlines() if "kernels:" not in line)
         assert status == 1

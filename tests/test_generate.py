@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -186,6 +187,7 @@ def test_demo(tmp_path):
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("left the bits unchanged") == 2
     assert "noise" in run.stdout
+    assert json.loads((tmp_path / "receipt.json").read_text())["result"] == "passed"
     assert "Warning" not in run.stderr
     frames, sound = read_mp4(tmp_path / "demo.mp4")
     assert frames.shape == (124, 96, 160, 3)

@@ -12,6 +12,7 @@ from h3q.kernels.encode import Encoding, Operand, encode, encode_torch
 from h3q.kernels.matmul import matmul, matmul_torch
 from h3q.kernels.rope import Rotary, norm_rope_, norm_rope_torch_
 from h3q.kernels.steps import Norm, Residual
+from h3q.kernels.unpack import Packed, unpack, unpack_torch
 from helpers import FLOAT_TYPES, error, outlier_heavy
 from offline_gpu import interpreting
 
@@ -140,3 +141,24 @@ def test_matmul(kernels, kind, dtype, tolerance, m, n, k, epilogue):
     actual, expected = run(matmul), run(matmul_torch)
     assert actual.shape == expected.shape
     assert error(actual, expected) <= tolerance
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 8, 32), (130, 320, 5376)])
+def test_fp8(kernels, m, n, k):
+    if not INTERPRETED and not backend_for(torch.empty(0).device).fp8:
+        pytest.skip("needs FP8 tensor cores")
+    encoding, dense = Encoding(torch.float8_e4m3fn), outlier_heavy(m, k, None).bfloat16()
+    x, w = encode(dense, encoding), encode(torch.randn(n, k), encoding)
+    assert_same(x, encode_torch(dense, encoding))
+    # FP8 tensor cores keep about 14 bits while they add.
+    assert error(matmul(x, w, torch.float32), matmul_torch(x, w, torch.float32)) < 5e-3
+
+
+@one_path
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize(("bits", "run", "k"), [(4, 16, 5376), (4, 16, 77), (6, 32, 2176), (8, 32, 77), (8, 300, 300)])
+def test_unpack(kernels, dtype, bits, run, k):
+    codes = torch.randint(256, (5, -(-k * bits // 8)), dtype=torch.uint8)
+    scale = 90 * torch.rand(-(-k // run), 5).T
+    packed = Packed(codes, torch.randn(2**bits), scale, run, k, k == 77, torch.rand(k) if k == 77 else None)
+    assert torch.equal(unpack(packed, dtype), unpack_torch(packed, dtype))

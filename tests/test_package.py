@@ -22,6 +22,10 @@ def test_help_imports_nothing_heavy():
     assert not modules & {"torch", "numpy", "diffusers", "transformers", "triton"}
 
 
+def test_inspect_imports_nothing_heavy(int8_file):
+    assert not imported_by("inspect", int8_file) & {"torch", "numpy"}
+
+
 def test_the_slow_path_says_so_once(caplog):
     backend_for.cache_clear()
     assert not backend_for(torch.device("cpu")).triton
@@ -32,10 +36,13 @@ def test_the_slow_path_says_so_once(caplog):
 def test_bench_races_equal_work_and_writes_json(tmp_path, device):
     pytest.importorskip("comfy_kitchen")
     small = Architecture(2, 1, 256, num_attention_heads=2, ffn_hidden_size=512, text_dim=32, time_embed_dim=16)
-    options = {"tokens": 256, "rounds": 2, "only": ["linears", "block", "step"], "device": str(device)}
+    options = {"tokens": 256, "rounds": 2, "only": ["linears", "block", "formats", "step"], "device": str(device)}
     run_bench(json_path=tmp_path / "bench.json", architecture=small, **options)
-    linears, block, step = json.loads((tmp_path / "bench.json").read_text())["races"]
+    linears, block, formats, step = json.loads((tmp_path / "bench.json").read_text())["races"]
     for race in (linears, block):
         assert race["baseline"] == "kitchen INT8"
         assert all(result["error"] < 0.03 and len(result["samples_ms"]) == 2 for result in race["results"])
+    errors = {result["name"]: result["error"] for result in formats["results"]}
+    for name in ("int8", "fp8", "nvfp4", "w4a8"):
+        assert 0.5 < errors[f"h3q {name}"] / errors[f"kitchen {name}"] < 1.05
     assert [result["skipped"] for result in step["results"]] == [None, None]

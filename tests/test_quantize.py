@@ -1,4 +1,5 @@
 import errno
+import json
 import re
 import shutil
 
@@ -7,7 +8,18 @@ import torch
 from safetensors.torch import load_file
 
 import h3q
-from helpers import DATA, edited, error, int8_weight, metadata_of, official_order, raw, write_shards
+from helpers import (
+    DATA,
+    edited,
+    error,
+    int8_weight,
+    metadata_of,
+    official_order,
+    packed_inputs,
+    predict,
+    raw,
+    write_shards,
+)
 
 BLOCK_WEIGHT = re.compile(r"blocks\.\d+\.(attn\.(qkv_proj|out_proj|to_gate_compress)|mlp\.fc[12])\.weight")
 
@@ -31,9 +43,75 @@ def test_block_linears_are_quantized_and_the_rest_is_untouched(native_file, int8
     assert metadata_of(native_file).items() <= metadata_of(int8_file).items()
 
 
-def test_the_same_input_gives_the_same_bytes_on_any_device(native_file, int8_file, tmp_path, device):
-    again = h3q.quantize(native_file, tmp_path / "again.safetensors", device=device)
-    assert again.read_bytes() == int8_file.read_bytes()
+@pytest.mark.parametrize("format", ["int8", "fp8", "nvfp4", "w4a8"])
+def test_the_same_input_gives_the_same_bytes_on_any_device(native_file, quantized, tmp_path, device, format):
+    again = h3q.quantize(native_file, tmp_path / "again.safetensors", format=format, device=device)
+    assert again.read_bytes() == quantized(format).read_bytes()
+
+
+def test_fp8_leaves_the_layers_with_large_inputs_unclipped(quantized):
+    markers = {k: json.loads(raw(v)) for k, v in load_file(quantized("fp8")).items() if k.endswith("comfy_quant")}
+    unclipped = {name.split(".")[-2] for name, fields in markers.items() if fields.get("full_precision_matrix_mult")}
+    assert unclipped == {"out_proj", "fc2"}
+
+
+def test_a_single_files_qkv_order_is_assumed_aloud_and_can_be_overridden(cli, native_file, int8_file, tmp_path):
+    merged = edited(native_file, tmp_path / "merged", official_order)
+    assert "native is assumed" in cli("quantize", merged, tmp_path / "wrong")[2]
+    assert "assumed" not in cli("quantize", merged, tmp_path / "right", "--qkv-order", "official")[2]
+    assert (tmp_path / "right").read_bytes() == int8_file.read_bytes()
+    assert json.loads(metadata_of(int8_file)["h3q"])["qkv_order"] == "native"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count"), [("blocks.1", 4), ("blocks.1.*", 4), ("fc2", 2), ("*.fc?.weight", 4), (r"^blocks\.0\.mlp", 2)]
+)
+def test_keep(native_file, tmp_path, pattern, count):
+    path = h3q.quantize(native_file, tmp_path / "out", keep=[pattern])
+    assert sum(name.endswith("comfy_quant") for name in load_file(path)) == 8 - count
+    assert h3q.validate(path, src=native_file, format="int8").errors == []
+
+
+def test_a_keep_pattern_that_matches_nothing_is_refused(native_file, tmp_path):
+    with pytest.raises(h3q.H3QError, match="matches no block linear"):
+        h3q.quantize(native_file, tmp_path / "out", keep=["blocks.10"])
+
+
+def test_pruning_keeps_the_models_output(cli, native_file, tmp_path):
+    status, _, err = cli("quantize", native_file, tmp_path / "out", "--prune", "--keep", "*")
+    assert status == 0
+    assert 0 < float(re.search(r"modulation error is at most (\S+)", err)[1]) < 1e-3
+    tensors = load_file(tmp_path / "out")
+    assert (tensors["adaln_t_table"].shape, tensors["blocks.0.adaln_proj.linear.weight"].shape) == (
+        (1025, 8),
+        (4608, 8),
+    )
+    assert not any(name.startswith("time_embedder") for name in tensors)
+    models = (h3q.load_transformer(path, device="cpu", dtype=torch.float32) for path in (tmp_path / "out", native_file))
+    assert error(*(predict(model, packed_inputs()) for model in models)) < 1e-3
+
+
+def test_a_curve_that_the_table_cant_hold_is_not_pruned(native_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("h3q.checkpoint.prune.RANK", 1)
+    wild = edited(native_file, tmp_path / "in", lambda tensors: tensors["time_embedder.proj_in.weight"].mul_(1e3))
+    with pytest.raises(h3q.H3QError, match="without --prune"):
+        h3q.quantize(wild, tmp_path / "out", prune=True)
+
+
+def test_fastvideos_whole_heads_become_comfyuis_offsets(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder / "transformer", tmp_path / "in")
+    heads = {
+        f"{name}.{kind}": torch.randn(4, rows, *more)
+        for name, rows in (("proj_out", 96), ("audio_proj_out", 32))
+        for kind, more in (("weight", [256]), ("bias", []))
+    }
+    weights = folder / "diffusion_pytorch_model.safetensors"
+    edited(weights, weights, lambda tensors: tensors | {name: bank.flatten(0, 1) for name, bank in heads.items()})
+    result = load_file(path := h3q.quantize(folder, tmp_path / "out"))
+    for ours, theirs in (("video_out.weight", "proj_out.weight"), ("audio_out.bias", "audio_proj_out.bias")):
+        bank = heads[theirs]
+        assert torch.equal(result[f"final_layer.{ours}"], torch.cat((bank[:1], bank[1:] - bank[0])).flatten(0, 1))
+    assert json.loads(metadata_of(path)["config"]) == {"transformer": {"pdd_steps": 4}}
 
 
 @pytest.mark.parametrize("layout", ["diffusers", "model folder", "official", "model.diffusion_model.", "transformer."])

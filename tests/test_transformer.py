@@ -47,6 +47,8 @@ def test_matches_diffusers(model_folder, native_file, device, dtype, tolerance, 
     [
         *((name, case, "f32", 1e-5) for name in ("bf16", "pruned") for case in ("t2va", "fl2va", "ref2va")),
         *(("int8_convrot", case, "f32", 1e-2) for case in ("t2va", "fl2va", "ref2va")),
+        *(("nvfp4", case, "f32", 1e-5) for case in ("t2va", "fl2va", "ref2va")),
+        ("nvfp4", "t2va", "bf16", 2e-2),
         ("bf16", "t2va", "bf16", 2e-2),
         ("pruned", "t2va", "bf16", 2e-2),
         ("int8_convrot", "t2va", "bf16", 3e-2),
@@ -55,6 +57,12 @@ def test_matches_diffusers(model_folder, native_file, device, dtype, tolerance, 
 def test_matches_comfyui(device, name, case, mode, tolerance):
     model = h3q.load_transformer(golden(f"h3_tiny_{name}"), device=device, dtype=DTYPES[mode])
     assert golden_error(model, name, case, mode) < tolerance
+
+
+@pytest.mark.parametrize(("mode", "tolerance"), [("f32", 1e-5), ("bf16", 2e-2)])
+def test_dequantized_fp8_matches_comfyui(mode, tolerance):
+    model = h3q.load_transformer(golden("h3_tiny_fp8"), device="cpu", dtype=DTYPES[mode])
+    assert golden_error(model, "fp8", "t2va", mode) < tolerance
 
 
 def test_full_precision_markers_match_comfyuis_dequantized_run(device, tmp_path):
@@ -68,10 +76,10 @@ def test_full_precision_markers_match_comfyuis_dequantized_run(device, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values())
-@pytest.mark.parametrize("file", ["native_file", "int8_file"])
+@pytest.mark.parametrize("format", [None, "int8", "fp8", "nvfp4", "w4a8"])
 @pytest.mark.parametrize(("tokens", "batch"), [(777, 1), (300, 2)])
-def test_fusing_and_chunking_leave_the_bits_alone(request, device, dtype, file, tokens, batch):
-    path, inputs = request.getfixturevalue(file), packed_inputs(tokens, batch, device)
+def test_fusing_and_chunking_leave_the_bits_alone(native_file, quantized, device, dtype, format, tokens, batch):
+    path, inputs = quantized(format) if format else native_file, packed_inputs(tokens, batch, device)
 
     def run(**options):
         return predict(h3q.load_transformer(path, device=device, dtype=dtype, **options), inputs)

@@ -10,19 +10,23 @@ from h3q.errors import H3QError
 
 if TYPE_CHECKING:
     from h3q.checkpoint.convert import quantize as quantize
+    from h3q.checkpoint.summary import inspect as inspect
     from h3q.kernels.linear import int8_linear as int8_linear
     from h3q.model.budget import heads_per_group as heads_per_group
     from h3q.model.load import load_transformer as load_transformer
     from h3q.pipeline.generate import generate as generate
+    from h3q.validation.run import validate as validate
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "generate": "h3q.pipeline.generate",
     "heads_per_group": "h3q.model.budget",
+    "inspect": "h3q.checkpoint.summary",
     "int8_linear": "h3q.kernels.linear",
     "load_transformer": "h3q.model.load",
     "quantize": "h3q.checkpoint.convert",
+    "validate": "h3q.validation.run",
 }
 
 __all__ = ["H3QError"]

@@ -22,8 +22,35 @@ def kitchen() -> Any:
 
 
 def kitchen_linear(layer: Linear) -> Callable[..., Tensor]:
-    assert layer.format is not None
-    return partial(kitchen().int8_linear, **layer.tensors, convrot=True, convrot_groupsize=layer.format.rotation)
+    """The calls that ComfyUI makes for a layer in one of the formats that h3q writes."""
+    ck, fmt, t = kitchen(), layer.format, layer.tensors
+    assert fmt is not None
+    if fmt.name == "int8":
+        return partial(ck.int8_linear, **t, convrot=True, convrot_groupsize=fmt.rotation)
+    if fmt.name == "w4a8":
+        scales = {"s_rel": t["weight_s_rel"], "s_channel": t["weight_s_channel"], "codebook": t["weight_codebook"]}
+        return partial(ck.w4a8_int8_linear, qdata=t["weight"], **scales, convrot_groupsize=fmt.rotation)
+
+    api = import_module("comfy_kitchen.tensor")
+    if fmt.name == "fp8":
+        layout, scales = "TensorCoreFP8Layout", {"scale": t["weight_scale"]}
+    else:
+        layout, scales = "TensorCoreNVFP4Layout", {"scale": t["weight_scale_2"], "block_scale": t["weight_scale"]}
+    params = getattr(api, layout).Params(**scales, orig_dtype=torch.bfloat16, orig_shape=layer.shape)
+    weight, device = api.QuantizedTensor(t["weight"].data, layout, params), t["weight"].device
+    needs = (8, 9) if fmt.name == "fp8" else (10, 0)
+    in_hardware = device.type == "cuda" and torch.cuda.get_device_capability(device) >= needs
+    input_scale = {"scale": torch.ones((), device=device)} if fmt.name == "fp8" else {}
+
+    def run(x: Tensor, input_act: str | None = None) -> Tensor:
+        if input_act:
+            gate, value = x.chunk(2, dim=-1)
+            x = F.silu(gate).mul_(value)
+        if fmt.full_precision or not in_hardware:
+            return F.linear(x, weight.dequantize())
+        return F.linear(api.QuantizedTensor.from_float(x, layout, **input_scale), weight)
+
+    return run
 
 
 def kitchen_block(work: Workload, w: BlockWeights) -> Callable[[Tensor], Tensor]:

@@ -11,6 +11,7 @@ from h3q.bench import peers
 from h3q.bench.timing import Race, Result, race, relative_error
 from h3q.bench.workload import Workload
 from h3q.checkpoint.synthetic import random_checkpoint
+from h3q.formats.layout import WRITABLE
 from h3q.kernels.linear import int8_linear
 from h3q.model.block import BlockWeights, Execution, run_block_
 from h3q.model.load import Loader
@@ -75,6 +76,17 @@ def block(work: Workload) -> Iterator[Race]:
     yield race_blocks("One block, exact attention", work, blocks, "diffusers BF16")
 
 
+def formats(work: Workload) -> Iterator[Race]:
+    blocks = {}
+    for name in WRITABLE:
+        weights = work.block_weights(name)
+        blocks[f"h3q {name}"] = our_block(work, weights, Execution(0))
+        if peers.kitchen():
+            blocks[f"kitchen {name}"] = peers.kitchen_block(work, weights)
+    blocks["h3q BF16"] = our_block(work, work.block_weights(None), Execution(0))
+    yield race_blocks("One block in each format, exact attention", work, blocks, "h3q BF16")
+
+
 def step(work: Workload) -> Iterator[Race]:
     count = work.architecture.num_layers
     title, names = f"One step of all {count} blocks, INT8", ("the whole transformer", f"{count} times one block")
@@ -90,4 +102,4 @@ def step(work: Workload) -> Iterator[Race]:
     yield Race(title, list(race(contenders, work.device, min(work.rounds, 2)).values()), names[1])
 
 
-SUITES = {"linears": linears, "block": block, "step": step}
+SUITES = {"linears": linears, "block": block, "formats": formats, "step": step}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from h3q.checkpoint.stored import Stored
@@ -47,6 +47,20 @@ class Architecture:
     @property
     def pruned(self) -> bool:
         return self.adaln_curve_grid > 0
+
+    @property
+    def variant(self) -> str:
+        if self.pruned and self.gate_compress and self.pdd_steps > 1:
+            return "omniref"
+        extras = ["gates"] * self.gate_compress + ["PDD heads"] * (self.pdd_steps > 1)
+        return ("pruned" if self.pruned else "base") + (f" with {' and '.join(extras)}" if extras else "")
+
+    def detected(self) -> dict[str, Any]:
+        """What ComfyUI's detector returns for these dimensions."""
+        fields = {name: value for name, value in asdict(self).items() if name not in SETTINGS}
+        absent = ["timestep_input_dim", "time_embed_hidden_size"] if self.pruned else ["adaln_curve_grid"]
+        absent += ["pdd_steps"] * (self.pdd_steps == 1)
+        return {"image_model": "minimax_h3"} | {name: value for name, value in fields.items() if name not in absent}
 
     def _block_names(self) -> list[str]:
         refiner = [f"token_refiner.blocks.{i}" for i in range(self.token_refiner_num_layers)]

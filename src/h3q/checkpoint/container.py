@@ -24,6 +24,7 @@ class Container:
     metadata: dict[str, str] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
     sharded: bool = False
+    gguf: bool = False
 
 
 def parse_object(text: str | bytes | bytearray) -> dict[str, Any]:
@@ -54,14 +55,47 @@ def read_json(path: Path) -> dict[str, Any]:
         raise H3QError(f"{path} is not valid JSON ({error}). {_AGAIN}") from error
 
 
-def read_safetensors(path: Path) -> Container:
+def read_file(path: Path) -> Container:
+    """A safetensors or GGUF file, whatever its name."""
     file = OpenFile(path)
     _refuse_impostor(file)
+    return _read_gguf(file) if file.read(0, 4) == b"GGUF" else _read_safetensors(file)
+
+
+def _read_gguf(file: OpenFile) -> Container:
+    from h3q.checkpoint.gguf_file import read_header
+
+    try:
+        tensors, metadata = read_header(file)
+        end = _check_spans(tensors, 0, gaps=True)
+    except ValueError as error:
+        raise H3QError(f"{file.path} has a damaged header: {error}. {_AGAIN}") from error
+    _check_length(file, end)
+    return Container(tensors, metadata, [file.path], gguf=True)
+
+
+def _check_spans(tensors: dict[str, Stored], end: int, *, gaps: bool) -> int:
+    """Where the last tensor ends."""
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].spans[0][1:]):
+        offset = tensor.spans[0].offset
+        if offset < end or (offset > end and not gaps):
+            raise ValueError(f"{name[:200]} overlaps another tensor or follows a gap")
+        end = offset + tensor.nbytes
+    return end
+
+
+def _check_length(file: OpenFile, end: int) -> None:
+    if file.size < end:
+        raise H3QError(f"{file.path} is cut off: it has {file.size:,} of the {end:,} bytes in its header. {_AGAIN}")
+
+
+def _read_safetensors(file: OpenFile) -> Container:
+    path = file.path
     start = file.read(0, 9)
     if len(start) < 9:
         raise H3QError(f"{path} is cut off: it has only {file.size} bytes. {_AGAIN}")
     if start[8:] != b"{":
-        raise H3QError(f"{path} is not a safetensors file: it has no header. Check that it is the right download.")
+        raise H3QError(f"{path} is not safetensors or GGUF: it has no header. Check that it is the right download.")
     length = int.from_bytes(start[:8], "little")
     if length > MAX_JSON_BYTES:
         raise H3QError(f"{path} claims a header of {length:,} bytes; the limit is {MAX_JSON_BYTES >> 20} MiB. {_AGAIN}")
@@ -73,15 +107,10 @@ def read_safetensors(path: Path) -> Container:
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("its metadata is not all text")
         tensors = {name: _entry(name, entry, file, 8 + length) for name, entry in header.items()}
-        end = 8 + length
-        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].spans[0][1:]):
-            if tensor.spans[0].offset != end:
-                raise ValueError(f"{name[:200]} overlaps another tensor or follows a gap")
-            end += tensor.nbytes
+        end = _check_spans(tensors, 8 + length, gaps=False)
     except ValueError as error:
         raise H3QError(f"{path} has a damaged header: {error}. {_AGAIN}") from error
-    if file.size < end:
-        raise H3QError(f"{path} is cut off: it has {file.size:,} of the {end:,} bytes that its header lists. {_AGAIN}")
+    _check_length(file, end)
     if file.size > end:
         raise H3QError(f"{path} has {file.size - end:,} bytes more than its header lists. {_AGAIN}")
     return Container(tensors, metadata, [path])
@@ -143,12 +172,12 @@ def read_container(path: Path, wanted: Callable[[str], bool] = lambda name: True
             )
         path = found[0]
     if path.suffix != ".json":
-        return read_safetensors(path)
+        return read_file(path)
     index, whole = read_index(path), Container(files=[path], sharded=True)
     for shard in sorted({shard for name, shard in index.items() if wanted(name)}):
         if not (path.parent / shard).exists():
             raise H3QError(f"{path} names the shard {shard[:200]}, which is missing. Download it into that folder.")
-        part = read_safetensors(path.parent / shard)
+        part = read_file(path.parent / shard)
         if twice := sorted(part.tensors.keys() & whole.tensors.keys()):
             raise H3QError(f"{part.files[0]} repeats {listing(twice)} from another shard. Download the set again.")
         whole.tensors |= part.tensors

@@ -1,5 +1,8 @@
 """``h3q quantize``: a float checkpoint to a quantized ComfyUI file, one tensor at a time."""
 
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -7,15 +10,21 @@ from torch import Tensor
 
 from h3q.checkpoint.architecture import BLOCK_LINEAR
 from h3q.checkpoint.container import writing_safetensors
-from h3q.checkpoint.source import Checkpoint, PathLike, open_checkpoint
+from h3q.checkpoint.prune import Pruner
+from h3q.checkpoint.record import Record, matching
+from h3q.checkpoint.source import Checkpoint, PathLike, open_checkpoint, with_config
 from h3q.checkpoint.stored import Stored, bytes_of
 from h3q.checkpoint.survey import Layer, sound_layers
 from h3q.errors import H3QError
 from h3q.formats import codec
-from h3q.formats.layout import MARKER, Format, format_to_write
+from h3q.formats.layout import MARKER, WRITABLE, Format, format_to_write
 from h3q.kernels.backend import pick_device
 from h3q.outputs import check_output, whole_file
 from h3q.report import Report, size_text
+
+log = logging.getLogger(__name__)
+
+MAX_PRUNING_ERROR = 0.01
 
 
 def quantize(
@@ -23,6 +32,9 @@ def quantize(
     dst: PathLike,
     *,
     format: str = "int8",
+    prune: bool = False,
+    keep: Sequence[str] = (),
+    qkv_order: str | None = None,
     device: str | torch.device | None = None,
     force: bool = False,
     progress: bool = True,
@@ -32,53 +44,99 @@ def quantize(
     Args:
         src: a float checkpoint: a native file, the official shards or a diffusers folder.
         dst: the safetensors file to write.
-        format: ``"int8"``.
+        format: ``"int8"``, ``"fp8"``, ``"nvfp4"`` or ``"w4a8"``.
+        prune: replace the time embedder and AdaLN's weights by a curve table.
+        keep: patterns of block linears to leave dense, such as ``"blocks.0"`` or ``"*.fc2"``.
+        qkv_order: ``"native"`` or ``"official"``, the order of the source's QKV rows, if not the usual one.
         device: where to do the arithmetic; by default the GPU if there is one.
         force: replace ``dst`` if it exists.
         progress: show a progress bar and a summary on standard error.
     """
-    dst, report, source = Path(dst).expanduser(), Report(progress), open_checkpoint(src)
+    dst, report = Path(dst).expanduser(), Report(progress)
+    plan = plan_conversion(open_checkpoint(src, qkv_order), format, prune, keep)
+    size = sum(tensor.nbytes for tensor in plan.tensors.values())
+    check_output(dst, force=force, size=size, inputs=plan.source.files)
+    place = pick_device(device)
+    place = place if place.type == "cuda" else torch.device("cpu")  # other accelerators lack the 8-bit float types
+    if plan.source.qkv_note:
+        log.warning("%s", plan.source.qkv_note)
+    with (
+        whole_file(dst, force=force) as partial,
+        writing_safetensors(partial, plan.tensors, plan.metadata) as append,
+        report.bar("quantizing", size) as advance,
+    ):
+        for name, data in plan.contents(place):
+            append(name, data)
+            advance(len(data))
+            del data  # a layer's codes must not wait in memory while the next is made
+    if plan.pruner:
+        report.say(f"pruned AdaLN: the modulation error is at most {plan.pruner.error:.1e} (relative L2, by layer)")
+    report.say(f"wrote {dst}: {len(plan.formats)} layers in {format}, {size_text(size)}")
+    return dst
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: Checkpoint
+    layers: dict[str, Layer]
+    formats: dict[str, Format]
+    pruner: Pruner | None
+    tensors: dict[str, Stored]  # all of the output; those that are copied have spans
+    metadata: dict[str, str]
+
+    def contents(self, device: torch.device) -> Iterator[tuple[str, memoryview | bytearray]]:
+        for name, tensor in self.pruner or ():
+            assert self.pruner is not None
+            if not tensor.isfinite().all() or self.pruner.error > MAX_PRUNING_ERROR:
+                cause = f"would be off by {self.pruner.error:.1%}" if tensor.isfinite().all() else "is not finite"
+                raise H3QError(f"{self.source.path} can't be pruned: {name} {cause}. Quantize it without --prune.")
+            yield name, bytes_of(tensor)
+        for name, fmt in self.formats.items():
+            encoded = encode_layer(self.source, self.layers[name], fmt, device)
+            while encoded:
+                suffix = next(iter(encoded))
+                yield f"{name}.{suffix}", bytes_of(encoded.pop(suffix))
+        for name, stored in self.tensors.items():
+            if stored.spans:
+                yield from ((name, piece.read()) for piece in stored.pieces())
+
+
+def plan_conversion(source: Checkpoint, format: str, prune: bool = False, keep: Sequence[str] = ()) -> Conversion:
     layers = sound_layers(source)
     if any(layer.format for layer in layers.values()):
         raise H3QError(f"{source.path} is already quantized, and a second rounding would add error. Start from BF16.")
     formats = plan_formats(layers, format)
-    copies = {name: tensor for name, tensor in source.tensors.items() if name.removesuffix(".weight") not in formats}
-    encoded: dict[str, Stored] = {}
-    for name, fmt in formats.items():
-        copies[f"{name}.{MARKER}"] = Stored.in_memory("U8", (len(fmt.marker()),), fmt.marker())
-        encoded |= {f"{name}.{suffix}": tensor for suffix, tensor in written_tensors(layers[name], fmt).items()}
-    size = sum(tensor.nbytes for tensor in (copies | encoded).values())
-    check_output(dst, force=force, size=size, inputs=source.files)
+    kept = matching(formats, keep)
+    formats = {name: fmt for name, fmt in formats.items() if name not in kept}
+    if prune and source.architecture.pruned:
+        log.warning("%s is pruned already, so its AdaLN is copied", source.path)
+    pruner = Pruner(source.tensors) if prune and not source.architecture.pruned else None
 
-    device = pick_device(device)
-    with (
-        whole_file(dst, force=force) as partial,
-        writing_safetensors(partial, copies | encoded, source.metadata) as append,
-        report.bar("quantizing", size) as advance,
-    ):
-        for name, fmt in formats.items():
-            for suffix, values in encode_layer(source, layers[name], fmt, device).items():
-                append(f"{name}.{suffix}", bytes_of(values))
-                advance(values.nbytes)
-        for name, tensor in copies.items():
-            for piece in tensor.pieces():
-                append(name, piece.read())
-                advance(piece.nbytes)
-    report.say(f"wrote {dst}: {len(formats)} layers in {format}, {size_text(size)}")
-    return dst
+    tensors = dict(source.tensors)
+    if pruner:
+        replaced = pruner.replaced()
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in replaced} | pruner.written()
+    for name, fmt in formats.items():
+        tensors[f"{name}.{MARKER}"] = Stored.computed("U8", (len(fmt.marker()),), fmt.marker)
+        slots = fmt.written(*layers[name].shape)
+        tensors |= {f"{name}.{suffix}": Stored(slot.dtypes[0], slot.shapes[0]) for suffix, slot in slots.items()}
+
+    metadata = source.metadata | Record("native", tuple(sorted(kept))).as_metadata()
+    if source.architecture.pdd_steps > 1:  # ComfyUI can't tell a head bank from wider latents without it
+        metadata = with_config(metadata, {"pdd_steps": source.architecture.pdd_steps})
+    if pruner:  # a config that states these would override ComfyUI's detector with the unpruned sizes
+        metadata = with_config(metadata, dict.fromkeys(("time_embed_dim", "adaln_curve_grid")))
+    return Conversion(source, layers, formats, pruner, tensors, metadata)
 
 
 def plan_formats(layers: dict[str, Layer], format: str) -> dict[str, Format]:
     """The format for each float block linear."""
-    if format != "int8":
-        raise H3QError(f"'{format}' is not a format that h3q writes. Choose int8.")
-    chosen = (layer for layer in layers.values() if BLOCK_LINEAR.fullmatch(layer.name) and not layer.format)
-    return {layer.name: format_to_write(format, layer.shape[1]) for layer in chosen}
-
-
-def written_tensors(layer: Layer, fmt: Format) -> dict[str, Stored]:
-    slots = fmt.slots(*layer.shape)
-    return {suffix: Stored(slot.dtypes[0], slot.shapes[0]) for suffix, slot in slots.items() if not slot.optional}
+    if format not in WRITABLE:
+        raise H3QError(f"'{format}' is not a format that h3q writes. Choose from {', '.join(WRITABLE)}.")
+    chosen = [layer for layer in layers.values() if BLOCK_LINEAR.fullmatch(layer.name) and not layer.format]
+    if format == "w4a8" and (odd := [layer.name for layer in chosen if layer.shape[1] % 16]):
+        raise H3QError(f"w4a8 needs inputs in groups of 16, which {odd[0]} doesn't have. Choose another format.")
+    return {layer.name: format_to_write(format, layer.name, layer.shape[1]) for layer in chosen}
 
 
 def encode_layer(source: Checkpoint, layer: Layer, fmt: Format, device: torch.device) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from h3q.checkpoint.stored import Stored
+from h3q.checkpoint.stored import Stored, bytes_of
 from h3q.errors import H3QError
 
 _DIFFUSERS_TO_NATIVE = [
@@ -47,10 +47,28 @@ def ungroup_heads(tensor: Stored, head_dim: int) -> Stored:
     return Stored.stacked([tensor.rows(start, start + head_dim) for start in starts])
 
 
+def group_heads(tensor: Stored, head_dim: int) -> Stored:
+    """The reverse of ``ungroup_heads``."""
+    third = tensor.shape[0] // 3
+    starts = [part * third + start for start in range(0, third, head_dim) for part in range(3)]
+    return Stored.stacked([tensor.rows(start, start + head_dim) for start in starts])
+
+
+def as_offsets(bank: Stored, heads: int) -> Stored:
+    """A bank of whole PDD heads, as FastVideo stores it, becomes ComfyUI's: the first head, then offsets from it."""
+
+    def subtract() -> bytes:
+        offsets = bank.load().float().view(heads, -1)
+        offsets[1:] -= offsets[0]
+        return bytes(bytes_of(offsets))
+
+    return Stored.computed("F32", bank.shape, subtract)
+
+
 def inverse_frequencies(count: int, theta: float = 10000.0) -> Stored:
     """``rope.inv_freq``, rounded at the same two points as diffusers' FP32 formula."""
     powers = struct.unpack(f"<{count}f", struct.pack(f"<{count}f", *(theta ** (i / count) for i in range(count))))
-    return Stored.in_memory("F32", (count,), struct.pack(f"<{count}f", *(1 / power for power in powers)))
+    return Stored.computed("F32", (count,), lambda: struct.pack(f"<{count}f", *(1 / power for power in powers)))
 
 
 def from_diffusers(source: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str, Stored]:

@@ -1,7 +1,6 @@
 """Opening an H3 transformer, however it is stored, under native names and row orders."""
 
 import json
-import logging
 import os
 import re
 from dataclasses import dataclass, field
@@ -12,11 +11,10 @@ from h3q.checkpoint import layouts
 from h3q.checkpoint.architecture import PATCH, SETTINGS, Architecture, detect
 from h3q.checkpoint.component import identify, transformer_prefix
 from h3q.checkpoint.container import Container, parse_object, read_container, read_json
+from h3q.checkpoint.record import QKV_ORDERS, Record, read_record
 from h3q.checkpoint.stored import Stored
 from h3q.errors import H3QError
 from h3q.formats.layout import FLOATS
-
-log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -27,38 +25,67 @@ class Checkpoint:
     architecture: Architecture
     tensors: dict[str, Stored]
     metadata: dict[str, str] = field(default_factory=dict)
-    files: list[Path] = field(default_factory=list)
+    container: Container = field(default_factory=Container)  # the tensors as they are stored
+    layout: str = "native"  # or "official", "diffusers" or "gguf"
+    prefix: str = ""
+    record: Record = field(default_factory=Record)
+    qkv_note: str | None = None  # says what was assumed, if nothing states the order of the QKV rows
+
+    @property
+    def files(self) -> list[Path]:
+        return self.container.files
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return transformer_config(self.metadata)
 
 
-def open_checkpoint(path: PathLike) -> Checkpoint:
-    """Open a native file, the official shards, or a diffusers transformer folder or the model folder around it."""
-    path = Path(path).expanduser()
-    if (path / "transformer").is_dir():
-        path /= "transformer"
+def open_checkpoint(path: PathLike, qkv_order: str | None = None) -> Checkpoint:
+    """Open a native or GGUF file, the official shards, or a diffusers transformer folder or the folder around it."""
+    if qkv_order not in (None, *QKV_ORDERS):
+        raise H3QError(f"'{qkv_order}' is not a QKV order. Give native (all q, all k, all v) or official (by head).")
+    path = locate(path)
     container = read_container(path)
-    prefix, diffusers = _locate(path, container)
+    prefix, diffusers = _find_transformer(path, container)
     tensors = {name.removeprefix(prefix): tensor for name, tensor in container.tensors.items()}
     config_file = container.files[0].parent / "config.json"
     folder_config = read_json(config_file) if (diffusers or container.sharded) and config_file.exists() else {}
     try:
         if len(tensors) != len(container.tensors):
             raise H3QError(f"it holds some tensors both with and without the prefix {prefix}")
-        if diffusers or container.sharded:
+        record = read_record(container.metadata)
+        order = qkv_order or record.qkv_order or ("official" if container.sharded else "native")
+        if diffusers or order == "official":
             _require_float(tensors)
         if diffusers:
             tensors = layouts.from_diffusers(tensors, folder_config)
         metadata = _with_settings(container.metadata, folder_config)
-        architecture = detect(tensors, transformer_config(metadata))
+        arch = detect(tensors, transformer_config(metadata))
     except H3QError as error:
         raise H3QError(f"{path} is not a usable H3 transformer: {error}. Get a complete, unaltered copy.") from None
-    if container.sharded and not diffusers:
-        for name, tensor in tensors.items():
-            if name.endswith(".qkv_proj.weight") and tensor.shape == architecture.linears().get(name[:-7]):
-                tensors[name] = layouts.ungroup_heads(tensor, architecture.attention_head_dim)
-    return Checkpoint(path, architecture, tensors, metadata, container.files)
+
+    layout = "diffusers" if diffusers else "gguf" if container.gguf else order
+    for name, shape in arch.linears().items():
+        for key in (f"{name}.weight", f"{name}.bias"):
+            if key in tensors and tensors[key].shape[:1] == shape[:1]:
+                if not diffusers and order == "official" and name.endswith(".qkv_proj"):
+                    tensors[key] = layouts.ungroup_heads(tensors[key], arch.attention_head_dim)
+                if diffusers and arch.pdd_steps > 1 and name.endswith("_out"):
+                    tensors[key] = layouts.as_offsets(tensors[key], arch.pdd_steps)
+    note = None
+    if not (diffusers or qkv_order or record.qkv_order):
+        why = "grouped by head, as in the official shards" if container.sharded else "as in every published single file"
+        note = f"{path} doesn't record its QKV order; {order} is assumed, {why}. --qkv-order overrides this."
+    return Checkpoint(path, arch, tensors, metadata, container, layout, prefix, record, note)
 
 
-def _locate(path: Path, container: Container) -> tuple[str, bool]:
+def locate(path: PathLike) -> Path:
+    """A model folder stands for the transformer inside it."""
+    path = Path(path).expanduser()
+    return path / "transformer" if (path / "transformer").is_dir() else path
+
+
+def _find_transformer(path: Path, container: Container) -> tuple[str, bool]:
     if found := transformer_prefix(container.tensors):
         return found
     if re.search(r"-\d+-of-\d+\.safetensors$", path.name):
@@ -86,12 +113,12 @@ def transformer_config(metadata: dict[str, str]) -> dict[str, Any]:
 
 
 def with_config(metadata: dict[str, str], entries: dict[str, Any]) -> dict[str, str]:
-    """Metadata whose ``config`` states these entries, and is untouched if it does already."""
+    """Metadata whose ``config`` states these entries and lacks those that are None. Untouched if that is so already."""
     stated = transformer_config(metadata)
-    if stated | entries == stated:
+    wanted = {name: value for name, value in (stated | entries).items() if value is not None or name not in entries}
+    if wanted == stated:
         return metadata
-    config = parse_object(metadata.get("config", "{}")) | {"transformer": stated | entries}
-    return metadata | {"config": json.dumps(config)}
+    return metadata | {"config": json.dumps(parse_object(metadata.get("config", "{}")) | {"transformer": wanted})}
 
 
 def _with_settings(metadata: dict[str, str], folder_config: dict[str, Any]) -> dict[str, str]:

@@ -6,8 +6,9 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -93,9 +94,15 @@ class OpenFile:
         return bytes(buffer)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Memory:
-    data: bytes
+    """Bytes that no file holds, made when first read."""
+
+    make: Callable[[], bytes]
+
+    @cached_property
+    def data(self) -> bytes:
+        return self.make()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = self.data[offset : offset + len(buffer)]
@@ -107,6 +114,13 @@ class Span(NamedTuple):
     size: int
 
 
+class Packing(NamedTuple):
+    """One block of a GGUF type."""
+
+    values: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Stored:
     """A tensor whose bytes are spans of files. No H3 layout is transposed, so reordering spans converts it."""
@@ -114,10 +128,11 @@ class Stored:
     dtype: str
     shape: Shape
     spans: tuple[Span, ...] = ()
+    packing: Packing | None = None
 
     @staticmethod
-    def in_memory(dtype: str, shape: Shape, data: bytes) -> Stored:
-        return Stored(dtype, shape, (Span(Memory(data), 0, len(data)),))
+    def computed(dtype: str, shape: Shape, make: Callable[[], bytes]) -> Stored:
+        return Stored(dtype, shape, (Span(Memory(make), 0, Stored(dtype, shape).nbytes),))
 
     @staticmethod
     def stacked(parts: Sequence[Stored]) -> Stored:
@@ -125,8 +140,19 @@ class Stored:
         return Stored(parts[0].dtype, shape, tuple(span for part in parts for span in part.spans))
 
     @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].size
+        values, size = self.packing or (1, DTYPES[self.dtype].size)
+        return self.count // values * size
+
+    def portable(self) -> Stored:
+        """The same bytes in a dtype that every device can hold: 8-bit floats as bytes, GGUF as a row for each block."""
+        if self.packing:
+            return Stored("U8", (self.count // self.packing.values, self.packing.size), self.spans)
+        return Stored("U8", self.shape, self.spans) if self.dtype.startswith("F8") else self
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"

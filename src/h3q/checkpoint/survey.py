@@ -1,16 +1,20 @@
-"""Accounting for every tensor of a checkpoint from its header and markers. Loader and writer share this."""
+"""Accounting for every tensor of a checkpoint from its header and markers. Loader, writer and validator share this."""
+
+from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from h3q.checkpoint.container import parse_object
+from h3q.checkpoint.declarations import Declarations, read_declarations
 from h3q.checkpoint.source import Checkpoint
 from h3q.checkpoint.stored import Stored
 from h3q.errors import H3QError, listing
-from h3q.formats.layout import FLOATS, MARKER, Format, Shape, Slot, parse_marker
+from h3q.formats.layout import FLOATS, MARKER, Format, Shape, Slot
 
-MAX_MARKER_BYTES = 4096
+if TYPE_CHECKING:
+    import torch
+
 ATTENTION_HINT = re.compile(r"blocks\.\d+\.attn\.comfy_attention\.config")
 
 
@@ -31,15 +35,26 @@ class Layer:
     format: Format | None  # None for a float weight
     tensors: dict[str, Stored]  # by suffix, without the marker
 
+    def load(self, device: torch.device | str) -> dict[str, torch.Tensor]:
+        return {suffix: tensor.portable().load(device) for suffix, tensor in self.tensors.items()}
+
 
 @dataclass
 class Survey:
+    declarations: Declarations
     layers: dict[str, Layer] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def quantized(self) -> dict[str, Format]:
+        return {name: layer.format for name, layer in self.layers.items() if layer.format}
+
 
 def survey(checkpoint: Checkpoint) -> Survey:
-    result, unclaimed = Survey(), dict(checkpoint.tensors)
+    declared = read_declarations(checkpoint.tensors, checkpoint.metadata)
+    result = Survey(declared, findings=[Finding(*problem) for problem in declared.problems.items()])
+    unclaimed, linears = dict(declared.tensors), checkpoint.architecture.linears()
+    undeclarable = set()
 
     def claim(name: str, slot: Slot) -> Stored | None:
         tensor = unclaimed.pop(name, None)
@@ -50,40 +65,32 @@ def survey(checkpoint: Checkpoint) -> Survey:
             result.findings.append(Finding(name, f"is {tensor}, not {dtype} {list(slot.shapes[0])}"))
         return tensor
 
-    for name, shape in checkpoint.architecture.other_tensors().items():
-        claim(name, Slot(FLOATS, (shape,)))
-    for name, shape in checkpoint.architecture.linears().items():
+    others = checkpoint.architecture.other_tensors()
+    for name, shape in linears.items():
         faults = len(result.findings)
+        bias = claim(f"{name}.bias", Slot(FLOATS, (others.pop(f"{name}.bias"),))) if f"{name}.bias" in others else None
         try:
-            fmt = _declared(unclaimed.pop(f"{name}.{MARKER}", None), unclaimed.get(f"{name}.weight"))
+            fmt, weight = declared.format_of(name), unclaimed.get(f"{name}.weight")
+            if fmt is None and weight is not None and weight.dtype not in FLOATS:
+                raise H3QError(f"its weight is {weight.dtype}, but no marker says how it was quantized")
             slots = fmt.slots(*shape) if fmt else {"weight": Slot(FLOATS, (shape,))}
         except H3QError as error:
             result.findings.append(Finding(name, str(error)))
-            unclaimed = {key: tensor for key, tensor in unclaimed.items() if not key.startswith(f"{name}.")}
+            undeclarable.add(name)
             continue
         tensors = {suffix: tensor for suffix, slot in slots.items() if (tensor := claim(f"{name}.{suffix}", slot))}
-        if bias := checkpoint.tensors.get(f"{name}.bias"):
-            tensors["bias"] = bias
         if len(result.findings) == faults:
-            result.layers[name] = Layer(name, shape, fmt, tensors)
+            result.layers[name] = Layer(name, shape, fmt, tensors | ({"bias": bias} if bias else {}))
+    for name, shape in others.items():
+        claim(name, Slot(FLOATS, (shape,)))
+
     for name in unclaimed:
-        if not ATTENTION_HINT.fullmatch(name):
-            result.findings.append(Finding(name, "a stray tensor, which nothing would apply"))
+        if name.rpartition(".")[0] not in undeclarable and not ATTENTION_HINT.fullmatch(name):
+            kind = "an orphan scale" if "scale" in name.rpartition(".")[2] else "a stray tensor"
+            result.findings.append(Finding(name, f"{kind}, which nothing would apply"))
+    strays = (name for name in declared.markers if name not in linears)
+    result.findings += [Finding(f"{name}.{MARKER}", "a stray marker, for no linear layer") for name in strays]
     return result
-
-
-def _declared(marker: Stored | None, weight: Stored | None) -> Format | None:
-    if marker is None:
-        if weight is not None and weight.dtype not in FLOATS:
-            raise H3QError(f"its weight is {weight.dtype}, but no marker says how it was quantized")
-        return None
-    if marker.dtype != "U8" or len(marker.shape) != 1 or marker.nbytes > MAX_MARKER_BYTES:
-        raise H3QError(f"its marker is {marker}, not up to {MAX_MARKER_BYTES} bytes of JSON")
-    try:
-        fields = parse_object(marker.read())
-    except ValueError:
-        raise H3QError("its marker is not valid JSON") from None
-    return parse_marker(fields)
 
 
 def sound_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
@@ -91,5 +98,5 @@ def sound_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
     result = survey(checkpoint)
     if result.findings:
         faults = listing([str(finding) for finding in result.findings], separator="; ")
-        raise H3QError(f"{checkpoint.path} is faulty. {faults}. Download it again, or quantize it again from BF16.")
+        raise H3QError(f"{checkpoint.path} is faulty. {faults}. `h3q validate` says more; download or make it again.")
     return result.layers

@@ -34,6 +34,8 @@ def random_checkpoint(architecture: Architecture, seed: int = 0) -> Checkpoint:
     for name, shape in shapes.items():
         dtype = "F32" if any(layer in name for layer in _FP32_LAYERS) else "BF16"
         deviation = shape[1] ** -0.5 if len(shape) == 2 else 0.1
-        tensors[name] = _Random(dtype, shape, (), zlib.crc32(name.encode(), seed), float("norm" in name), deviation)
+        tensors[name] = _Random(
+            dtype, shape, (), None, zlib.crc32(name.encode(), seed), float("norm" in name), deviation
+        )
     tensors["rope.inv_freq"] = inverse_frequencies(architecture.rope_inv_freq_len)
     return Checkpoint(Path("random weights"), architecture, tensors)

@@ -12,7 +12,14 @@ from h3q.cli import checkpoints, clips, proofs
 from h3q.errors import H3QError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (checkpoints.quantize, clips.generate, proofs.demo, proofs.bench):
+for command in (
+    checkpoints.quantize,
+    checkpoints.validate,
+    checkpoints.inspect,
+    clips.generate,
+    proofs.demo,
+    proofs.bench,
+):
     app.command()(command)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import h3q
-from h3q.cli.options import Device, Force
+from h3q.cli.options import Device, Force, QkvOrder
 from h3q.errors import H3QError
 from h3q.model.budget import DEFAULT_BUDGET, check_budget
 from h3q.pipeline import request
@@ -26,6 +26,7 @@ def generate(
     steps: Annotated[int, Option(help="Model evaluations.")] = request.DEFAULT_STEPS,
     seed: Annotated[int, Option("--seed", "-s", help="Chooses the starting noise.")] = request.DEFAULT_SEED,
     quantize: Annotated[str, Option(help="The format that a float transformer gets as it loads, or none.")] = "int8",
+    qkv_order: QkvOrder = None,
     attn_chunk_budget: Annotated[
         float | None,
         Option(
@@ -50,6 +51,7 @@ def generate(
         steps=steps,
         seed=seed,
         quantize=quantize,
+        qkv_order=qkv_order,
         attn_chunk_budget=budget,
         device=device,
         force=force,

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from h3q.formats.layout import Format
+from h3q.formats.layout import Format, Shape
+from h3q.formats.tables import byte_levels
 from h3q.kernels import encode as rows
-from h3q.kernels.encode import Encoding, Operand
+from h3q.kernels.encode import Encoding
+from h3q.kernels.unpack import Packed
 
 
 def encode(weight: Tensor, fmt: Format) -> dict[str, Tensor]:
@@ -17,6 +19,7 @@ def encode(weight: Tensor, fmt: Format) -> dict[str, Tensor]:
     return {"weight": codes, "weight_scale": scale[:, None]}
 
 
-def operand(tensors: Mapping[str, Tensor], fmt: Format) -> Operand:
-    codes = tensors["weight"]
-    return Operand(codes, tensors["weight_scale"].reshape(-1).expand(len(codes)).contiguous())
+def packed(tensors: Mapping[str, Tensor], fmt: Format, shape: Shape) -> Packed:
+    codes, (n, k) = tensors["weight"].view(torch.uint8), shape
+    scale = tensors["weight_scale"].float().reshape(-1, 1).expand(n, 1)
+    return Packed(codes, byte_levels(torch.int8, codes.device), scale, k, k)

@@ -17,6 +17,7 @@ class Backend:
     description: str
     triton: bool = False
     tma: bool = False  # Hopper's copy engine loads GEMM tiles; otherwise cp.async does
+    fp8: bool = False  # the card has FP8 tensor cores
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
@@ -41,9 +42,10 @@ def backend_for(device: torch.device) -> Backend:
         backend = Backend(f"PyTorch twins on {device}, the slow path: {obstacle}")
         log.warning("kernels: %s", backend.description)
         return backend
-    tma = torch.cuda.get_device_capability(device)[0] == 9 and wanted == "auto"
+    capability = torch.cuda.get_device_capability(device)
+    tma = capability[0] == 9 and wanted == "auto"
     loads = "TMA loads" if tma else "pipelined loads"
-    return Backend(f"Triton with {loads} on {torch.cuda.get_device_name(device)}", triton=True, tma=tma)
+    return Backend(f"Triton with {loads} on {torch.cuda.get_device_name(device)}", True, tma, capability >= (8, 9))
 
 
 def _obstacle(device: torch.device) -> str | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from h3q.kernels.backend import backend_for
 from h3q.kernels.rotation import rotate
-from h3q.kernels.steps import Norm, modulated_norm, row_batches
+from h3q.kernels.steps import Norm, divided, modulated_norm, row_batches
 
 MAX_WIDTH = 65536  # a kernel holds one row in registers, and an INT32 sum of twice as many products could overflow
 MIN_SCALE = 1e-30
@@ -48,9 +48,7 @@ def encode_torch(x: Tensor, encoding: Encoding | None, *, norm: Norm | None = No
     scale = x.new_empty(len(x), dtype=torch.float32)
     for rows in row_batches(x):
         v = rotate(modulated_norm(x[rows], norm.rows(rows)) if norm else x[rows], encoding.rotation)
-        largest = v.abs().amax(-1)
-        # On a GPU, PyTorch would divide by a plain number through its reciprocal.
-        scale[rows] = (largest / torch.full_like(largest, LARGEST_CODE[encoding.dtype])).clamp(min=MIN_SCALE)
+        scale[rows] = divided(v.abs().amax(-1), LARGEST_CODE[encoding.dtype]).clamp(min=MIN_SCALE)
         v = v / scale[rows, None]
         codes[rows] = v.round_() if encoding.dtype == torch.int8 else v
     return Operand(codes, scale)

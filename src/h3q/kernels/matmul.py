@@ -49,7 +49,7 @@ def matmul_torch(
         if x.scale is None or w.scale is None:
             y = _float_product(x.values[rows], w.values, bias)
         else:
-            y = _int8_product(x.values[rows], w.values) * (x.scale[rows, None] * w.scale.flatten())
+            y = _code_product(x.values[rows], w.values) * (x.scale[rows, None] * w.scale.flatten())
             y = (y if bias is None else y + bias.float()).to(dtype)
         y = steps.swiglu(y) if swiglu else y
         if residual:
@@ -59,8 +59,10 @@ def matmul_torch(
     return out
 
 
-def _int8_product(x: Tensor, w: Tensor) -> Tensor:
-    """The exact INT32 sums, from FP32 products, which every device has."""
+def _code_product(x: Tensor, w: Tensor) -> Tensor:
+    """Sums of 8-bit codes from FP32 products, which every device has. For INT8 they are exact."""
+    if x.dtype != torch.int8:
+        return _float_product(x.float(), w.float())
     total = x.new_zeros((len(x), w.shape[:-1].numel()), dtype=torch.int32)
     for run in spans(x.shape[1], _EXACT_RUN):
         total += F.linear(x[:, run].float(), w[..., run].float().flatten(0, -2)).int()

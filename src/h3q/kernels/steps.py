@@ -4,6 +4,7 @@ Each works in FP32 and rounds once, with every sum in a fixed order. A row's res
 rows around it, and the fused kernels reproduce it bit for bit.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -40,19 +41,31 @@ def spans(length: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
-def row_batches(x: Tensor) -> Iterator[slice]:
-    """Slices of rows whose FP32 temporaries stay small: within the cache on a CPU."""
-    elements = 2**18 if x.device.type == "cpu" else 2**24
-    return spans(len(x), max(1, elements // max(1, x.shape[1:].numel())))
+def row_batches(x: Tensor | tuple[int, ...]) -> Iterator[slice]:
+    """Slices of rows whose FP32 temporaries stay small: within the cache on a CPU, which a bare shape implies."""
+    shape, elements = (x, 2**18) if isinstance(x, tuple) else (x.shape, 2**18 if x.device.type == "cpu" else 2**24)
+    return spans(shape[0], max(1, elements // max(1, math.prod(shape[1:]))))
+
+
+def pairwise_sum(x: Tensor, dim: int) -> Tensor:
+    """The sum along an axis, which stays: neighbours first, as if padded with zeros to a power of two."""
+    x = x.movedim(dim, -1)
+    if padding := (1 << (x.shape[-1] - 1).bit_length()) - x.shape[-1]:
+        x = F.pad(x, (0, padding))
+    while x.shape[-1] > 1:
+        x = x[..., 0::2] + x[..., 1::2]
+    return x.movedim(-1, dim)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The FP32 result. Squares are summed pairwise, neighbours first."""
-    x, width = x.float(), x.shape[-1]
-    total = F.pad(x * x, (0, (1 << (width - 1).bit_length()) - width))
-    while total.shape[-1] > 1:
-        total = total[..., 0::2] + total[..., 1::2]
-    return x * (total * (1 / width) + eps).sqrt().reciprocal() * weight.float()
+    """The FP32 result."""
+    x = x.float()
+    return x * (pairwise_sum(x * x, -1) * (1 / x.shape[-1]) + eps).sqrt().reciprocal() * weight.float()
+
+
+def divided(x: Tensor, divisor: float) -> Tensor:
+    """True division on any device; a GPU would multiply by a plain number's reciprocal."""
+    return x / torch.full_like(x, divisor)
 
 
 def modulated_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -5,13 +5,13 @@ and are read once for a whole schedule.
 """
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from h3q.checkpoint.prune import interpolate, time_features
 from h3q.kernels.backend import backend_for
 from h3q.model.linear import Linear, frozen
 
@@ -28,9 +28,7 @@ class TimeEmbedder(nn.Module):
         self.proj_in, self.proj_out = proj_in, proj_out
 
     def forward(self, t: Tensor) -> Tensor:
-        half = self.proj_in.shape[1] // 2
-        angles = t[:, None] * torch.exp(-math.log(10000.0) * torch.arange(half, device=t.device) / half)
-        return F.silu(self.proj_out(F.silu(self.proj_in(torch.cat((angles.cos(), angles.sin()), dim=1)))))
+        return F.silu(self.proj_out(F.silu(self.proj_in(time_features(t, self.proj_in.shape[1])))))
 
 
 class TimeCurve(nn.Module):
@@ -41,9 +39,7 @@ class TimeCurve(nn.Module):
         self.table = frozen(table)
 
     def forward(self, t: Tensor) -> Tensor:
-        place = t.clamp(0, 1) * (len(self.table) - 1)
-        row = place.floor().long().clamp(max=len(self.table) - 2)
-        return torch.lerp(self.table[row], self.table[row + 1], (place - row)[:, None])
+        return interpolate(self.table, t)
 
 
 class AdaLN(nn.Module):

@@ -31,7 +31,7 @@ class Linear(nn.Module):
     @property
     def encoding(self) -> Encoding | None:
         """How the input must be quantized to multiply ``operand``."""
-        return codec.activation_encoding(self.format) if self.format else None
+        return codec.activation_encoding(self.format, self.tensors["weight"].device) if self.format else None
 
     def operand(self, dtype: torch.dtype) -> Operand:
         """The weight as the matrix product takes it, for inputs of ``dtype``."""
@@ -39,7 +39,7 @@ class Linear(nn.Module):
             return Operand(self.tensors["weight"].to(dtype))
         if self.encoding is None:
             return Operand(codec.decode(self.tensors, self.format, self.shape, dtype))
-        return codec.operand(self.tensors, self.format)
+        return codec.operand(self.tensors, self.format, self.shape)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = encode(x.reshape(-1, self.shape[1]), self.encoding)

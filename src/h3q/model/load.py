@@ -12,6 +12,7 @@ from h3q.checkpoint.convert import encode_layer, plan_formats
 from h3q.checkpoint.source import Checkpoint, PathLike, open_checkpoint
 from h3q.checkpoint.survey import ATTENTION_HINT, Layer, sound_layers
 from h3q.errors import H3QError, listing
+from h3q.formats.codec import activation_encoding
 from h3q.formats.layout import Format
 from h3q.kernels.backend import backend_for, pick_device
 from h3q.model.adaln import AdaLN, StoredAdaLN, TimeCurve, TimeEmbedder
@@ -33,19 +34,21 @@ def load_transformer(
     attn_chunk_budget: float = DEFAULT_BUDGET,
     fuse: bool = True,
     quantize: str | None = None,
+    qkv_order: str | None = None,
 ) -> Transformer:
     """Load an H3 transformer that diffusers' pipeline accepts in place of its own.
 
     Args:
-        path: a ComfyUI file, the official shards or a diffusers folder; float or quantized, full or pruned.
+        path: a ComfyUI or GGUF file, the official shards or a diffusers folder; float or quantized, full or pruned.
         device: by default the GPU if there is one.
         dtype: BF16 or FP32, for activations and float weights.
         attn_chunk_budget: GiB for one group of heads' queries and one chunk of the MLP's rows; 0 for no chunks.
         fuse: False runs a block's steps one by one, more slowly and with the same result.
-        quantize: ``"int8"`` quantizes float block linears as they load, as ``h3q quantize`` would.
+        quantize: a format, such as ``"int8"``, that float block linears get as they load, as from ``h3q quantize``.
+        qkv_order: ``"native"`` or ``"official"``, the order of a float file's QKV rows, if not the usual one.
     """
     execution = Execution(attn_chunk_budget, fuse)
-    return Loader.plan(open_checkpoint(path), dtype, quantize).transformer(pick_device(device), execution)
+    return Loader.plan(open_checkpoint(path, qkv_order), dtype, quantize).transformer(pick_device(device), execution)
 
 
 @dataclass(frozen=True)
@@ -71,19 +74,25 @@ class Loader:
             )
         if hints := [name for name in checkpoint.tensors if ATTENTION_HINT.fullmatch(name)]:
             log.warning("h3q picks its own attention, so it doesn't apply %s", listing(hints, 2))
+        if fixed := [f"{name}.input_scale" for name, layer in layers.items() if "input_scale" in layer.tensors]:
+            log.warning("h3q scales each token by itself or not at all, so it doesn't apply %s", listing(fixed, 2))
         return Loader(checkpoint, layers, plan_formats(layers, quantize) if quantize else {}, dtype)
 
+    def block_formats(self) -> list[Format | None]:
+        names = filter(BLOCK_LINEAR.fullmatch, self.layers)
+        return [self.formats.get(name, self.layers[name].format) for name in names]
+
     def describe(self) -> str:
-        formats = (
-            self.formats.get(name, self.layers[name].format) for name in self.layers if BLOCK_LINEAR.fullmatch(name)
-        )
-        names = " and ".join(sorted({fmt.name if fmt else "float" for fmt in formats}))
+        names = " and ".join(sorted({fmt.name if fmt else "float" for fmt in self.block_formats()}))
         return f"{names} weights{', quantized while loading' if self.formats else ''}"
 
     def transformer(
         self, device: torch.device, execution: Execution, advance: Callable[[float], None] = lambda blocks: None
     ) -> Transformer:
         backend_for(device)  # a slow path says so now, not after the wait
+        if slow := [fmt.name for fmt in self.block_formats() if fmt and not activation_encoding(fmt, device)]:
+            names = " and ".join(sorted(set(slow)))
+            log.warning("%d layers in %s are dequantized at every step, which is slower than INT8", len(slow), names)
         arch, blocks = self.checkpoint.architecture, nn.ModuleList()
         for i in range(arch.num_layers):
             blocks.append(self.block(f"blocks.{i}", device))
@@ -140,7 +149,7 @@ class Loader:
         layer = self.layers[name]
         if fmt := self.formats.get(name):
             return Linear(encode_layer(self.checkpoint, layer, fmt, device), fmt, layer.shape)
-        tensors = {suffix: tensor.load(device) for suffix, tensor in layer.tensors.items()}
+        tensors = layer.load(device)
         if layer.format is None:
             tensors = {suffix: tensor.to(dtype) for suffix, tensor in tensors.items()}
         return Linear(tensors, layer.format, layer.shape)

@@ -46,6 +46,7 @@ def generate(
     steps: int = defaults.DEFAULT_STEPS,
     seed: int = defaults.DEFAULT_SEED,
     quantize: str | None = "int8",
+    qkv_order: str | None = None,
     attn_chunk_budget: float = DEFAULT_BUDGET,
     fuse: bool = True,
     device: str | torch.device | None = None,
@@ -77,7 +78,7 @@ def generate(
         report.say(f"kernels: {backend_for(device).description}")
 
     def plan(path: PathLike) -> Loader:
-        return Loader.plan(open_checkpoint(path), dtype, quantize)
+        return Loader.plan(open_checkpoint(path, qkv_order), dtype, quantize)
 
     loader = None if diffusion_model is None else plan(diffusion_model)
     parts = dict.fromkeys(_PARTS if loader else (*_PARTS, "transformer"), lambda name: True)
@@ -100,6 +101,8 @@ def generate(
         "vae": video_vae.model,
         "audio_vae": audio_vae.model,
     }
+    if loader.checkpoint.qkv_note:
+        report.say(loader.checkpoint.qkv_note)
     report.say(
         f"{request.width}x{request.height}, {request.frames} frames ({request.seconds:.2f} s), {request.steps} steps, "
         f"seed {request.seed}, shifts {arch.sigma_shift_video:g} and {arch.sigma_shift_audio:g}, {loader.describe()}"

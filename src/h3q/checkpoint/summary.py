@@ -1,0 +1,38 @@
+"""``h3q inspect``: what a checkpoint is, from its header and markers alone."""
+
+from collections import Counter
+from typing import Any
+
+from h3q.checkpoint.component import TRANSFORMER, identify
+from h3q.checkpoint.container import read_container
+from h3q.checkpoint.hosts import host_support
+from h3q.checkpoint.source import PathLike, locate, open_checkpoint
+from h3q.checkpoint.survey import survey
+
+
+def inspect(path: PathLike) -> dict[str, Any]:
+    """The component and its sizes and, for a transformer, its variant, architecture and formats. Ready for JSON."""
+    container = read_container(located := locate(path))
+    by_dtype: Counter[str] = Counter()
+    for tensor in container.tensors.values():
+        by_dtype[tensor.dtype] += tensor.nbytes
+    summary: dict[str, Any] = {
+        "path": str(located),
+        "component": identify(container.tensors) or "unknown",
+        "file_bytes": sum(file.stat().st_size for file in container.files),
+        "tensor_count": len(container.tensors),
+        "bytes_by_dtype": dict(by_dtype.most_common()),
+    }
+    if summary["component"] == TRANSFORMER:
+        checkpoint = open_checkpoint(located)
+        found = survey(checkpoint)
+        summary |= {
+            "variant": checkpoint.architecture.variant,
+            "layout": checkpoint.layout,
+            "qkv_order_assumed": checkpoint.qkv_note is not None,
+            "architecture": checkpoint.architecture.detected(),
+            "formats": dict(Counter(fmt.name for fmt in found.quantized.values()).most_common()),
+            "loads_in": host_support(checkpoint, found),
+            "faults": [str(finding) for finding in found.findings],
+        }
+    return summary | {"metadata": container.metadata}
