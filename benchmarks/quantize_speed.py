@@ -35,6 +35,7 @@ def write_source(path, blocks):
 
 
 def measure(label, command, output):
+    os.sync()
     start = time.perf_counter()
     process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

@@ -49,6 +49,19 @@ def test_the_same_input_gives_the_same_bytes_on_any_device(native_file, quantize
     assert again.read_bytes() == quantized(format).read_bytes()
 
 
+@pytest.mark.parametrize("format", ["int8", "fp8", "nvfp4", "w4a8"])
+def test_a_layer_written_in_pieces_is_the_layer_encoded_whole(native_file, tmp_path, format):
+    wide = {
+        f"{block}.mlp.{name}.weight": torch.randn(shape).bfloat16()
+        for block in ("blocks.0", "blocks.1", "token_refiner.blocks.0")
+        for name, shape in (("fc1", (8352, 256)), ("fc2", (256, 4176)))
+    }
+    source = edited(native_file, tmp_path / "in", lambda tensors: tensors | wide)
+    written = load_file(h3q.quantize(source, tmp_path / "out", format=format, device="cpu"))
+    for suffix, tensor in h3q.load_transformer(source, device="cpu", quantize=format).blocks[1].fc1.tensors.items():
+        assert raw(tensor) == raw(written[f"blocks.1.mlp.fc1.{suffix}"])
+
+
 def test_fp8_leaves_the_layers_with_large_inputs_unclipped(quantized):
     markers = {k: json.loads(raw(v)) for k, v in load_file(quantized("fp8")).items() if k.endswith("comfy_quant")}
     unclipped = {name.split(".")[-2] for name, fields in markers.items() if fields.get("full_precision_matrix_mult")}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from h3q.checkpoint.architecture import BLOCK_LINEAR
 from h3q.checkpoint.container import writing_safetensors
+from h3q.checkpoint.parallel import Map, threaded_map
 from h3q.checkpoint.prune import Pruner
 from h3q.checkpoint.record import Record, matching
 from h3q.checkpoint.source import Checkpoint, PathLike, open_checkpoint, with_config
@@ -17,8 +18,9 @@ from h3q.checkpoint.stored import Stored, bytes_of
 from h3q.checkpoint.survey import Layer, sound_layers
 from h3q.errors import H3QError
 from h3q.formats import codec
-from h3q.formats.layout import MARKER, WRITABLE, Format, format_to_write
+from h3q.formats.layout import MARKER, WRITABLE, Format, format_to_write, round_up
 from h3q.kernels.backend import pick_device
+from h3q.kernels.steps import spans
 from h3q.outputs import check_output, whole_file
 from h3q.report import Report, size_text
 
@@ -64,11 +66,11 @@ def quantize(
         whole_file(dst, force=force) as partial,
         writing_safetensors(partial, plan.tensors, plan.metadata) as append,
         report.bar("quantizing", size) as advance,
+        threaded_map() as ordered_map,
     ):
-        for name, data in plan.contents(place):
+        for name, data in plan.contents(place, ordered_map):
             append(name, data)
             advance(len(data))
-            del data  # a layer's codes must not wait in memory while the next is made
     if plan.pruner:
         report.say(f"pruned AdaLN: the modulation error is at most {plan.pruner.error:.1e} (relative L2, by layer)")
     report.say(f"wrote {dst}: {len(plan.formats)} layers in {format}, {size_text(size)}")
@@ -84,21 +86,35 @@ class Conversion:
     tensors: dict[str, Stored]  # all of the output; those that are copied have spans
     metadata: dict[str, str]
 
-    def contents(self, device: torch.device) -> Iterator[tuple[str, memoryview | bytearray]]:
+    def contents(self, device: torch.device, ordered_map: Map) -> Iterator[tuple[str, memoryview | bytearray]]:
         for name, tensor in self.pruner or ():
             assert self.pruner is not None
             if not tensor.isfinite().all() or self.pruner.error > MAX_PRUNING_ERROR:
                 cause = f"would be off by {self.pruner.error:.1%}" if tensor.isfinite().all() else "is not finite"
                 raise H3QError(f"{self.source.path} can't be pruned: {name} {cause}. Quantize it without --prune.")
             yield name, bytes_of(tensor)
-        for name, fmt in self.formats.items():
-            encoded = encode_layer(self.source, self.layers[name], fmt, device)
-            while encoded:
-                suffix = next(iter(encoded))
-                yield f"{name}.{suffix}", bytes_of(encoded.pop(suffix))
+        for name in self.formats:
+            yield from self._encoded(name, device, ordered_map)
         for name, stored in self.tensors.items():
             if stored.spans:
                 yield from ((name, piece.read()) for piece in stored.pieces())
+
+    def _encoded(self, name: str, device: torch.device, ordered_map: Map) -> Iterator[tuple[str, memoryview]]:
+        fmt, weight = self.formats[name], self.layers[name].tensors["weight"]
+        step = round_up((2**21 if device.type == "cpu" else 2**23) // weight.shape[1], codec.ROW_MULTIPLE)
+        pieces = [weight.rows(rows.start, rows.stop) for rows in spans(weight.shape[0], step)]
+        largest = None
+        if fmt.name in codec.ONE_SCALE:
+            largest = torch.stack(list(ordered_map(lambda piece: codec.largest_of(piece.load()), pieces))).max()
+
+        def encode(piece: Stored) -> dict[str, memoryview]:
+            tensors = encode_weight(self.source, name, piece.load(device), fmt, largest)
+            return {suffix: bytes_of(tensor) for suffix, tensor in tensors.items()}
+
+        for i, encoded in enumerate(ordered_map(encode, pieces)):
+            for suffix, data in encoded.items():
+                if i == 0 or suffix != codec.SHARED.get(fmt.name):
+                    yield f"{name}.{suffix}", data
 
 
 def plan_conversion(source: Checkpoint, format: str, prune: bool = False, keep: Sequence[str] = ()) -> Conversion:
@@ -139,8 +155,10 @@ def plan_formats(layers: dict[str, Layer], format: str) -> dict[str, Format]:
     return {layer.name: format_to_write(format, layer.name, layer.shape[1]) for layer in chosen}
 
 
-def encode_layer(source: Checkpoint, layer: Layer, fmt: Format, device: torch.device) -> dict[str, Tensor]:
-    weight = layer.tensors["weight"].load(device)
-    if not torch.stack(weight.aminmax()).isfinite().all():
-        raise H3QError(f"{source.path} is damaged: {layer.name} holds NaN or infinity. Download it again.")
-    return codec.encode(weight, fmt)
+def encode_weight(
+    source: Checkpoint, layer: str, weight: Tensor, fmt: Format, largest: Tensor | None = None
+) -> dict[str, Tensor]:
+    largest = codec.largest_of(weight) if largest is None else largest.to(weight.device)
+    if not largest.isfinite():
+        raise H3QError(f"{source.path} is damaged: {layer} holds NaN or infinity. Download it again.")
+    return codec.encode(weight, fmt, largest)

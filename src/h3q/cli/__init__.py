@@ -1,5 +1,7 @@
 """The ``h3q`` command. Each subcommand imports its work when it runs, so that ``--help`` is quick."""
 
+import atexit
+import gc
 import logging
 import signal
 import sys
@@ -46,6 +48,9 @@ def main() -> None:
     logger.handlers, logger.propagate = [_Notices()], False
     # Unwinding, rather than dying on the spot, removes unfinished outputs.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # Importing PyTorch makes many lasting objects. Not walking them over and over saves most of a second.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="h3q")
     except H3QError as error:

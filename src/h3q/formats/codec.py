@@ -22,12 +22,25 @@ _VIEWS = {
     **dict.fromkeys(("fp8", "fp8_e5m2", "mxfp8"), fp8.packed),
     **dict.fromkeys(("w4a4", "w4a8", "w6a8"), int4.packed),
 }
+ROW_MULTIPLE = 128  # a tile of swizzled scales
+ONE_SCALE = ("fp8", "nvfp4")
+SHARED = {"fp8": "weight_scale", "nvfp4": "weight_scale_2", "w4a8": "weight_codebook"}
 _THROUGH_INT8 = ("w4a8", "w6a8")
 
 
-def encode(weight: Tensor, fmt: Format) -> dict[str, Tensor]:
-    """The tensors of ``fmt.written`` for a float weight. They are the same on any device."""
-    return _ENCODERS[fmt.name](weight.float() if weight.dtype == torch.float64 else weight, fmt)
+def largest_of(weight: Tensor) -> Tensor:
+    """The largest magnitude; not finite if any value isn't."""
+    return torch.stack(weight.aminmax()).abs().max().float()
+
+
+def encode(weight: Tensor, fmt: Format, largest: Tensor | None = None) -> dict[str, Tensor]:
+    """The tensors of ``fmt.written`` for a float weight. They are the same on any device.
+
+    A weight can also be encoded ``ROW_MULTIPLE`` rows at a time, given the ``largest`` of the whole where the format
+    has ``ONE_SCALE``. The pieces of each tensor then follow one another, and those in ``SHARED`` repeat.
+    """
+    weight = weight.float() if weight.dtype == torch.float64 else weight
+    return _ENCODERS[fmt.name](weight, fmt, largest_of(weight) if largest is None else largest)
 
 
 def packed(tensors: Tensors, fmt: Format, shape: Shape) -> Packed:

@@ -12,13 +12,9 @@ from h3q.kernels.steps import divided, row_batches
 from h3q.kernels.unpack import Packed
 
 
-def largest(weight: Tensor) -> Tensor:
-    return torch.stack(weight.aminmax()).abs().max().float()
-
-
-def encode(weight: Tensor, fmt: Format) -> dict[str, Tensor]:
+def encode(weight: Tensor, fmt: Format, largest: Tensor) -> dict[str, Tensor]:
     """ComfyUI's bytes for a BF16 weight: it multiplies by a rounded reciprocal, where dividing would give others."""
-    scale = divided(largest(weight), 448).clamp(min=MIN_SCALE)
+    scale = divided(largest, 448).clamp(min=MIN_SCALE)
     dtype = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
     codes, inverse = torch.empty_like(weight, dtype=torch.float8_e4m3fn), scale.reciprocal().to(dtype)
     for rows in row_batches(weight):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from h3q.formats.layout import Format, Shape
 from h3q.formats.tables import byte_values, levels
-from h3q.kernels.rotation import rotate
+from h3q.kernels.rotation import rotate_weight
 from h3q.kernels.steps import divided, pairwise_sum, row_batches
 from h3q.kernels.unpack import Packed
 
@@ -19,7 +19,7 @@ _NEAREST = tuple(min(range(8), key=lambda i: abs(_SIZES[i] - (cell + 0.5) / _CEL
 _SMALLEST = 1e-8
 
 
-def encode(weight: Tensor, fmt: Format) -> dict[str, Tensor]:
+def encode(weight: Tensor, fmt: Format, largest: Tensor) -> dict[str, Tensor]:
     """W4A8. Each group's scale starts at its largest value and is refitted twice by least squares."""
     (n, k), device = weight.shape, weight.device
     nearest, nearest_size = levels(_NEAREST, device), levels(tuple(_SIZES[i] for i in _NEAREST), device)
@@ -33,7 +33,13 @@ def encode(weight: Tensor, fmt: Format) -> dict[str, Tensor]:
 
     for rows in row_batches(weight):
         # A group's members go along the first axis, so that sums over them are sums of contiguous slabs.
-        v = rotate(weight[rows], fmt.rotation).unflatten(1, (-1, fmt.group)).permute(2, 0, 1).contiguous()
+        v = (
+            rotate_weight(weight[rows], fmt.rotation)
+            .float()
+            .unflatten(1, (-1, fmt.group))
+            .permute(2, 0, 1)
+            .contiguous()
+        )
         sizes = v.abs()
         scale = sizes.amax(0).clamp_(min=_SMALLEST)
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""INT8 with one scale a row, usually after the ConvRot rotation. Weights take the same steps as activations."""
+"""INT8 with one scale a row, usually after the ConvRot rotation."""
 
 from collections.abc import Mapping
 
@@ -7,16 +7,20 @@ from torch import Tensor
 
 from h3q.formats.layout import Format, Shape
 from h3q.formats.tables import byte_levels
-from h3q.kernels import encode as rows
-from h3q.kernels.encode import Encoding
+from h3q.kernels.encode import MIN_SCALE
+from h3q.kernels.rotation import rotate_weight
+from h3q.kernels.steps import divided, row_batches
 from h3q.kernels.unpack import Packed
 
 
-def encode(weight: Tensor, fmt: Format) -> dict[str, Tensor]:
-    # The kernel and its twin give the same bytes. Calling the twin on a CPU spares a notice about the slow path.
-    codes, scale = (rows.encode if weight.is_cuda else rows.encode_torch)(weight, Encoding(torch.int8, fmt.rotation))
-    assert scale is not None
-    return {"weight": codes, "weight_scale": scale[:, None]}
+def encode(weight: Tensor, fmt: Format, largest: Tensor) -> dict[str, Tensor]:
+    codes = torch.empty_like(weight, dtype=torch.int8)
+    scale = weight.new_empty((len(weight), 1), dtype=torch.float32)
+    for rows in row_batches(weight):
+        v = rotate_weight(weight[rows], fmt.rotation).float()
+        scale[rows] = divided(v.amax(1, keepdim=True).maximum(-v.amin(1, keepdim=True)), 127).clamp_(min=MIN_SCALE)
+        codes[rows] = v.div_(scale[rows]).round_()
+    return {"weight": codes, "weight_scale": scale}
 
 
 def packed(tensors: Mapping[str, Tensor], fmt: Format, shape: Shape) -> Packed:

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from h3q.formats.fp8 import largest
 from h3q.formats.layout import Format, Shape, round_up
 from h3q.formats.tables import byte_values, levels, swizzle, unswizzle
 from h3q.kernels.encode import MIN_SCALE
@@ -17,10 +16,10 @@ _RUN = 16
 _LEVELS = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
-def encode(weight: Tensor, fmt: Format) -> dict[str, Tensor]:
+def encode(weight: Tensor, fmt: Format, largest: Tensor) -> dict[str, Tensor]:
     """ComfyUI's bytes for a BF16 weight."""
     n, k = weight.shape
-    overall = divided(largest(weight), 448 * 6)
+    overall = divided(largest, 448 * 6)
     overall = (overall.bfloat16().float() if weight.dtype == torch.bfloat16 else overall).clamp(min=MIN_SCALE)
     codes = weight.new_zeros((round_up(n, 16), round_up(k, _RUN) // 2), dtype=torch.uint8)
     scales = weight.new_empty((n, round_up(k, _RUN) // _RUN), dtype=torch.float8_e4m3fn)

@@ -1,5 +1,7 @@
 """The ConvRot rotation: a Kronecker power of the 4x4 matrix with -1 on its anti-diagonal, scaled to be orthogonal."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -29,3 +31,22 @@ def rotate(x: Tensor, group: int) -> Tensor:
         torch.sub(c, b, out=x3)
         stride *= 4
     return v.mul_(group**-0.5).T.contiguous().view(x.shape)
+
+
+def rotate_weight(x: Tensor, group: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The same rotation as products with matrices of up to 16x16, which a CPU does several times faster.
+
+    In FP64 the sums of 16-bit weights are exact, so the order in which a library takes them doesn't matter.
+    """
+    v, stride = x.to(dtype, copy=True), 1
+    while stride < group:
+        size = min(16, group // stride)
+        matrix = _matrix(size, dtype, x.device)
+        v = v.reshape(-1, size) @ matrix if stride == 1 else matrix @ v.view(-1, size, stride)
+        stride *= size
+    return v.view(x.shape)
+
+
+@cache
+def _matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return rotate(torch.eye(size, device=device), size).to(dtype)

@@ -43,7 +43,7 @@ def spans(length: int, step: int) -> Iterator[slice]:
 
 def row_batches(x: Tensor | tuple[int, ...]) -> Iterator[slice]:
     """Slices of rows whose FP32 temporaries stay small: within the cache on a CPU, which a bare shape implies."""
-    shape, elements = (x, 2**18) if isinstance(x, tuple) else (x.shape, 2**18 if x.device.type == "cpu" else 2**24)
+    shape, elements = (x, 2**17) if isinstance(x, tuple) else (x.shape, 2**17 if x.device.type == "cpu" else 2**24)
     return spans(shape[0], max(1, elements // max(1, math.prod(shape[1:]))))
 
 

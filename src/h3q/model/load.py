@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from h3q.checkpoint.architecture import BLOCK_LINEAR
-from h3q.checkpoint.convert import encode_layer, plan_formats
+from h3q.checkpoint.convert import encode_weight, plan_formats
 from h3q.checkpoint.source import Checkpoint, PathLike, open_checkpoint
 from h3q.checkpoint.survey import ATTENTION_HINT, Layer, sound_layers
 from h3q.errors import H3QError, listing
@@ -148,7 +148,8 @@ class Loader:
     def linear(self, name: str, device: torch.device, dtype: torch.dtype) -> Linear:
         layer = self.layers[name]
         if fmt := self.formats.get(name):
-            return Linear(encode_layer(self.checkpoint, layer, fmt, device), fmt, layer.shape)
+            weight = layer.tensors["weight"].load(device)
+            return Linear(encode_weight(self.checkpoint, name, weight, fmt), fmt, layer.shape)
         tensors = layer.load(device)
         if layer.format is None:
             tensors = {suffix: tensor.to(dtype) for suffix, tensor in tensors.items()}

@@ -1,5 +1,6 @@
 """``h3q generate``: check everything, then encode, denoise and decode, with one component on the device at a time."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -139,5 +140,6 @@ def _turn(report: Report, name: str, device: torch.device, remedy: str) -> Itera
         except torch.OutOfMemoryError as error:
             raise H3QError(f"{device} ran out of memory in the {name} stage. {remedy}.") from error
         if device.type == "cuda":
+            gc.collect()
             torch.cuda.synchronize(device)
             torch.cuda.empty_cache()

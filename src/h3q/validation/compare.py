@@ -12,7 +12,7 @@ from h3q.checkpoint.source import Checkpoint
 from h3q.checkpoint.stored import Stored
 from h3q.checkpoint.survey import Finding, Layer
 from h3q.formats import codec
-from h3q.kernels.rotation import rotate
+from h3q.kernels.rotation import rotate_weight
 from h3q.kernels.steps import row_batches
 from h3q.validation.causes import UNSWIZZLED, likely_cause, row_list, row_orders, swizzled_rows, wrong_scale
 from h3q.validation.tolerance import LAYER_LIMIT, ROW_LIMIT, expected_error
@@ -59,11 +59,13 @@ def compare_quantized(layer: Layer, tensors: Mapping[str, Tensor], source: Check
 
     largest = 0.0
     if any(tensor.numel() == 1 for suffix, tensor in tensors.items() if suffix.startswith("weight_scale")):
-        largest = max(float(rotate(source_rows(rows), fmt.rotation).abs().max()) for rows in batches)
+        largest = max(
+            float(rotate_weight(source_rows(rows), fmt.rotation, torch.float32).abs().max()) for rows in batches
+        )
     stored = codec.stored_rows(tensors, fmt, layer.shape)
     errors, sizes, overlaps, allowed = torch.empty(4, layer.shape[0], dtype=torch.float64)
     for rows in batches:
-        actual, wanted = stored(rows), rotate(source_rows(rows), fmt.rotation)
+        actual, wanted = stored(rows), rotate_weight(source_rows(rows), fmt.rotation, torch.float32)
         errors[rows], sizes[rows] = (actual - wanted).norm(dim=1), wanted.norm(dim=1)
         overlaps[rows], allowed[rows] = (actual * wanted).sum(1), expected_error(layer, wanted, largest) + 1e-7
 

@@ -84,7 +84,10 @@ def validate(
     result.source = file_entry(source, report, hashed=bool(receipt)) if source else None
     if sha256 and sha256 != result.quantized["sha256"]:
         findings.append(Finding("sha256", f"is {result.quantized['sha256']}, not {sha256}"))
-    result.loads_in = host_support(checkpoint, Survey(found.declarations, found.layers, findings))
+    result.loads_in = {
+        host: answer + "; but it has the faults above" * bool(findings and answer.startswith("yes"))
+        for host, answer in host_support(checkpoint, found).items()
+    }
     if comfy_root:
         python = Path(comfy_python).expanduser() if comfy_python else None
         comfy = check_in_comfyui(checkpoint, Path(comfy_root).expanduser().resolve(), python)
