@@ -14,10 +14,10 @@ from h3q.kernels.backend import Backend
 
 @contextlib.contextmanager
 def pretend_backend(capability):
-    backend = Backend("pretend", triton=True, tma=capability == 90, fp8=capability >= 89)
+    backend = Backend("pretend", triton=True, hopper=capability == 90, fp8=capability >= 89)
     with contextlib.ExitStack() as stack:
-        kernels = [found.name for found in pkgutil.walk_packages(h3q.kernels.__path__, "h3q.kernels.")]
-        for module in map(importlib.import_module, [*kernels, "h3q.formats.codec"]):
+        kernels = [found.name for found in pkgutil.iter_modules(h3q.kernels.__path__, "h3q.kernels.")]
+        for module in map(importlib.import_module, [*kernels, "h3q.kernels.triton.matmul", "h3q.formats.codec"]):
             if hasattr(module, "backend_for"):
                 stack.enter_context(mock.patch.object(module, "backend_for", lambda device: backend))
         yield
@@ -47,7 +47,7 @@ def compiling(capability):
 
 
 @contextlib.contextmanager
-def interpreting(capability):
+def interpreting():
     """Run launches in Triton's interpreter, which needs TRITON_INTERPRET=1 before Triton is imported.
 
     The interpreter truncates where a GPU rounds, rounds inside an FMA, multiplies BF16 tiles as integers and has no
@@ -89,7 +89,7 @@ def interpreting(capability):
         return [self.to_tensor(result, inputs[0].dtype)]
 
     with (
-        pretend_backend(capability),
+        pretend_backend(89),  # Gluon has no interpreter
         mock.patch.multiple(InterpreterBuilder, cast_impl=convert, create_fp_to_fp=convert, create_dot=widening_dot),
         mock.patch.multiple(InterpreterBuilder, create_fma=fma, create_precise_sqrt=sqrt),
         mock.patch.object(ReduceOps, "generic_reduce", reduce),

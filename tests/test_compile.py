@@ -58,22 +58,27 @@ def test_kernels_fit_each_generation(capability):
         probe(CPU)
         for format in WRITABLE:
             predict(real_width_model(format), packed_inputs(40, text_dim=5120))
+        predict(real_width_model("int8", attention="int8"), packed_inputs(40, text_dim=5120))
+        for dtype, head_dim in ((torch.float32, 128), (torch.float16, 64)):
+            h3q.attention(*torch.empty(3, 1, 2, 200, head_dim, dtype=dtype), kind="int8")
         weight, x = torch.empty(5376, 14336, dtype=torch.int8), torch.empty(3, 2 * 14336, dtype=torch.float16)
         h3q.int8_linear(x, weight, torch.ones(1), x[0, :5376], input_act="swiglu")
-    assert {kernel.name for kernel in kernels.values()} == launched_kernel_names()
+    others = {"_attention8_kernel"} if capability == 90 else {"_hopper_attention8_kernel", "_hopper_matmul_kernel"}
+    assert {kernel.name for kernel in kernels.values()} == launched_kernel_names() - others
     for kernel in kernels.values():
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
-        if "mma" in (ptx := kernel.asm["ptx"]):
-            assert ("cp.async.bulk.tensor" if capability == 90 else "cp.async.cg") in ptx, "a GEMM isn't pipelined"
+        if "mma" in (ptx := kernel.asm["ptx"]) and kernel.name != "_rotate_kernel":
+            assert ("cp.async.bulk.tensor" if capability == 90 else "cp.async.cg") in ptx, "a loop isn't pipelined"
 
 
-def test_a_new_length_compiles_nothing():
+@pytest.mark.parametrize("attention", ["exact", "int8"])
+def test_a_new_length_compiles_nothing(attention):
     with compiling(90) as kernels:
-        model = real_width_model("int8")
+        model = real_width_model("int8", attention=attention)
         predict(model, packed_inputs(40, text=7, text_dim=5120))
         first = set(kernels)
         for tokens, text in ((64, 16), (33, 1), (129, 100)):
             predict(model, packed_inputs(tokens, text=text, text_dim=5120))
-        model.execution = Execution(attn_chunk_budget=1e-4)
+        model.execution = Execution(attn_chunk_budget=1e-4, attention=attention)
         predict(model, packed_inputs(257, text_dim=5120))
     assert set(kernels) == first

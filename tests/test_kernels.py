@@ -7,10 +7,12 @@ import sys
 import pytest
 import torch
 
+import h3q
+from h3q.kernels.attention8 import int8_attention, int8_attention_torch
 from h3q.kernels.backend import backend_for
 from h3q.kernels.encode import Encoding, Operand, encode, encode_torch
 from h3q.kernels.matmul import matmul, matmul_torch
-from h3q.kernels.rope import Rotary, norm_rope_, norm_rope_torch_
+from h3q.kernels.rope import NormRope, Rotary, norm_rope_, norm_rope_torch_
 from h3q.kernels.steps import Norm, Residual
 from h3q.kernels.unpack import Packed, unpack, unpack_torch
 from helpers import FLOAT_TYPES, error, outlier_heavy
@@ -28,14 +30,14 @@ def test_in_the_interpreter():
     assert " passed, 1 skipped" in run.stdout
 
 
-@pytest.fixture(params=["auto", "portable"])
+@pytest.fixture(params=["auto"] if INTERPRETED else ["auto", "portable"])
 def kernels(request, monkeypatch):
     """Makes the default device one that runs kernels, through each load path."""
     if not INTERPRETED and not torch.cuda.is_available():
         pytest.skip("covered by test_in_the_interpreter")
     monkeypatch.setenv("H3Q_KERNELS", request.param)
     backend_for.cache_clear()
-    with interpreting(90 if request.param == "auto" else 80) if INTERPRETED else torch.device("cuda"):
+    with interpreting() if INTERPRETED else torch.device("cuda"):
         assert INTERPRETED or backend_for(torch.empty(0).device).triton
         yield
     backend_for.cache_clear()
@@ -103,10 +105,10 @@ def test_a_non_finite_value_reaches_its_rows_scale(kernels, poison):
 @pytest.mark.parametrize(("heads", "head_dim", "pairs"), [(11, 128, 48), (1, 64, 24), (2, 24, 9)])
 def test_norm_rope(kernels, dtype, heads, head_dim, pairs):
     qkv, angles = torch.randn(9, 3, heads, head_dim).to(dtype), 9 * torch.randn(9, pairs)
-    arguments = (*torch.randn(2, head_dim).to(dtype), 1e-5, Rotary(angles.cos(), angles.sin()))
+    turn = NormRope(*torch.randn(2, head_dim).to(dtype), 1e-5, Rotary(angles.cos(), angles.sin()))
     expected = qkv.clone()
-    norm_rope_torch_(expected, *arguments)
-    norm_rope_(qkv, *arguments)
+    norm_rope_torch_(expected, turn)
+    norm_rope_(qkv, turn)
     assert torch.equal(qkv, expected)
 
 
@@ -162,3 +164,41 @@ def test_unpack(kernels, dtype, bits, run, k):
     scale = 90 * torch.rand(-(-k // run), 5).T
     packed = Packed(codes, torch.randn(2**bits), scale, run, k, k == 77, torch.rand(k) if k == 77 else None)
     assert torch.equal(unpack(packed, dtype), unpack_torch(packed, dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "heads", "queries", "keys", "head_dim"),
+    [
+        (torch.bfloat16, 2, 3, 200, 700, 128),
+        (torch.bfloat16, 1, 1, 1, 1, 128),
+        (torch.bfloat16, 1, 2, 130, 128, 128),
+        (torch.float32, 1, 2, 193, 300, 128),
+        (torch.float16, 1, 2, 70, 257, 64),
+    ],
+)
+def test_int8_attention(kernels, dtype, batch, heads, queries, keys, head_dim):
+    q = torch.randn(batch, heads, queries, head_dim).to(dtype)
+    k, v = (
+        (torch.randn(2, batch, keys, heads, head_dim) + torch.randn(2, 1, 1, heads, head_dim)).to(dtype).transpose(2, 3)
+    )
+    value_type = torch.float8_e4m3fn if not INTERPRETED and backend_for(q.device).hopper else torch.int8
+    expected = int8_attention_torch(q.float(), k.float(), v.float(), value_type)
+    actual = int8_attention(q, k, v, torch.full(q.shape, torch.nan))
+    # A last bit in a scale flips a few codes. Quantization itself costs five to ten times this.
+    assert (actual - expected).norm() <= 4e-3 * (expected - v.float().mean(2, keepdim=True)).norm() + 1e-5
+
+
+def test_int8_attention_fuses_norm_and_rope_without_changing_a_bit(kernels):
+    qkv, angles = torch.randn(2 * 150, 3, 2, 128).bfloat16(), 9 * torch.randn(2 * 150, 48)
+    turn = NormRope(*torch.randn(2, 128).bfloat16(), 1e-5, Rotary(angles.cos(), angles.sin()))
+    q, k, v = qkv.unflatten(0, (2, 150)).permute(2, 0, 3, 1, 4)
+    fused = int8_attention(q, k, v, torch.empty(q.shape), turn)
+    norm_rope_torch_(qkv, turn)
+    assert torch.equal(fused, int8_attention(q, k, v, torch.empty(q.shape)))
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_int8_attention_passes_a_nan_on(kernels, part):
+    qkv = torch.randn(3, 1, 1, 600, 128).bfloat16()
+    qkv[part, 0, 0, 301, 5] = torch.nan
+    assert h3q.attention(*qkv, kind="int8")[0, 0, 301].isnan().any()

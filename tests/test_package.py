@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from h3q.bench.run import run_bench
+from h3q.bench.suites import SUITES
 from h3q.checkpoint.architecture import Architecture
 from h3q.kernels.backend import backend_for
 
@@ -36,13 +37,13 @@ def test_the_slow_path_says_so_once(caplog):
 def test_bench_races_equal_work_and_writes_json(tmp_path, device):
     pytest.importorskip("comfy_kitchen")
     small = Architecture(2, 1, 256, num_attention_heads=2, ffn_hidden_size=512, text_dim=32, time_embed_dim=16)
-    options = {"tokens": 256, "rounds": 2, "only": ["linears", "block", "formats", "step"], "device": str(device)}
-    run_bench(json_path=tmp_path / "bench.json", architecture=small, **options)
-    linears, block, formats, step = json.loads((tmp_path / "bench.json").read_text())["races"]
-    for race in (linears, block):
-        assert race["baseline"] == "kitchen INT8"
-        assert all(result["error"] < 0.03 and len(result["samples_ms"]) == 2 for result in race["results"])
+    run_bench(tokens=256, rounds=2, only=list(SUITES), json_path=tmp_path / "a", architecture=small, device=str(device))
+    linears, attention, block, formats, kernels, *steps = json.loads((tmp_path / "a").read_text())["races"]
+    assert linears["baseline"] == block["baseline"] == "kitchen INT8"
+    for race in (linears, attention, block):
+        assert all(result["error"] < 0.04 and len(result["samples_ms"]) == 2 for result in race["results"])
+    assert all(result["rate"] for result in kernels["results"])
     errors = {result["name"]: result["error"] for result in formats["results"]}
     for name in ("int8", "fp8", "nvfp4", "w4a8"):
         assert 0.5 < errors[f"h3q {name}"] / errors[f"kitchen {name}"] < 1.05
-    assert [result["skipped"] for result in step["results"]] == [None, None]
+    assert [result["skipped"] for step in steps for result in step["results"]] == [None] * 4

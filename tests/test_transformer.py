@@ -76,13 +76,17 @@ def test_full_precision_markers_match_comfyuis_dequantized_run(device, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values())
-@pytest.mark.parametrize("format", [None, "int8", "fp8", "nvfp4", "w4a8"])
+@pytest.mark.parametrize(
+    ("format", "attention"), [*((name, "exact") for name in (None, "int8", "fp8", "nvfp4", "w4a8")), ("int8", "int8")]
+)
 @pytest.mark.parametrize(("tokens", "batch"), [(777, 1), (300, 2)])
-def test_fusing_and_chunking_leave_the_bits_alone(native_file, quantized, device, dtype, format, tokens, batch):
+def test_fusing_and_chunking_leave_the_bits_alone(
+    native_file, quantized, device, dtype, format, attention, tokens, batch
+):
     path, inputs = quantized(format) if format else native_file, packed_inputs(tokens, batch, device)
 
     def run(**options):
-        return predict(h3q.load_transformer(path, device=device, dtype=dtype, **options), inputs)
+        return predict(h3q.load_transformer(path, device=device, dtype=dtype, attention=attention, **options), inputs)
 
     expected, head = run(attn_chunk_budget=0), 128 * tokens * batch * 4 / 2**30
     assert torch.equal(run(fuse=False), expected)
@@ -93,12 +97,14 @@ def test_fusing_and_chunking_leave_the_bits_alone(native_file, quantized, device
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(("tokens", "quantize"), [(32700, "int8"), (32700, None), (2000, "int8"), (120_000, "int8")])
-def test_same_bits_at_full_size(tokens, quantize):
+@pytest.mark.parametrize("attention", ["exact", "int8"])
+def test_same_bits_at_full_size(tokens, quantize, attention):
     work = Workload(Architecture(), tokens, torch.device("cuda:0"), 1)
     weights, x = work.block_weights(quantize), work.normal(tokens, 5376)
-    expected = our_block(work, weights, Execution(0))(x.clone())
+    expected = our_block(work, weights, Execution(0, attention=attention))(x.clone())
     assert expected.isfinite().all()
-    for execution in (Execution(2, fuse=False), Execution(0.25), Execution(0.01)):
+    for budget, fuse in ((2, False), (0.25, True), (0.01, True)):
+        execution = Execution(budget, fuse, attention)
         assert torch.equal(our_block(work, weights, execution)(x.clone()), expected), execution
 
 
@@ -107,6 +113,14 @@ def test_int8_is_close_and_quantizing_on_load_is_the_same_as_the_file(native_fil
     from_file = predict(h3q.load_transformer(int8_file, device=device), inputs)
     assert torch.equal(predict(h3q.load_transformer(native_file, device=device, quantize="int8"), inputs), from_file)
     assert 0 < error(from_file, predict(h3q.load_transformer(native_file, device=device), inputs)) < 0.02
+
+
+def test_int8_attention_is_opt_in_and_close(native_file, device):
+    inputs = packed_inputs(device=device)
+    exact = predict(h3q.load_transformer(native_file, device=device), inputs)
+    assert 0 < error(predict(h3q.load_transformer(native_file, device=device, attention="int8"), inputs), exact) < 0.01
+    with pytest.raises(ValueError, match="kind of attention"):
+        h3q.load_transformer(native_file, attention="int4")
 
 
 def test_official_shards_are_regrouped(native_file, tmp_path):

@@ -11,6 +11,7 @@ from h3q.errors import H3QError
 if TYPE_CHECKING:
     from h3q.checkpoint.convert import quantize as quantize
     from h3q.checkpoint.summary import inspect as inspect
+    from h3q.kernels.attention import attention as attention
     from h3q.kernels.linear import int8_linear as int8_linear
     from h3q.model.budget import heads_per_group as heads_per_group
     from h3q.model.load import load_transformer as load_transformer
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "attention": "h3q.kernels.attention",
     "generate": "h3q.pipeline.generate",
     "heads_per_group": "h3q.model.budget",
     "inspect": "h3q.checkpoint.summary",

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from h3q.bench.workload import Workload
 from h3q.kernels.attention import exact_attention
+from h3q.kernels.backend import backend_for
 from h3q.model.block import BlockWeights
 from h3q.model.linear import Linear
 
@@ -19,6 +20,12 @@ from h3q.model.linear import Linear
 def kitchen() -> Any:
     """comfy-kitchen, or None if it isn't installed."""
     return import_module("comfy_kitchen") if find_spec("comfy_kitchen") else None
+
+
+def kitchen_attention(work: Workload) -> Callable[..., Tensor] | None:
+    """Its INT8 attention, where it has a kernel for it."""
+    usable = kitchen() and backend_for(work.device).triton and hasattr(kitchen(), "int8_attention")
+    return kitchen().int8_attention if usable else None
 
 
 def kitchen_linear(layer: Linear) -> Callable[..., Tensor]:
@@ -53,8 +60,10 @@ def kitchen_linear(layer: Linear) -> Callable[..., Tensor]:
     return run
 
 
-def kitchen_block(work: Workload, w: BlockWeights) -> Callable[[Tensor], Tensor]:
-    """The operations of ComfyUI's block, with the same attention as ours. It updates its input in place."""
+def kitchen_block(
+    work: Workload, w: BlockWeights, attention: Callable[..., Tensor] = exact_attention
+) -> Callable[[Tensor], Tensor]:
+    """The operations of ComfyUI's block, by default with the same exact attention as ours. It updates its input in place."""
     qkv_proj, out_proj, fc1, fc2 = (kitchen_linear(layer) for layer in (w.qkv_proj, w.out_proj, w.fc1, w.fc2))
     shift1, scale1, gate1, shift2, scale2, gate2 = work.modulation().unbind(1)
     cos, sin = work.layout().rotary
@@ -74,7 +83,7 @@ def kitchen_block(work: Workload, w: BlockWeights) -> Callable[[Tensor], Tensor]
     def attend(h: Tensor) -> Tensor:
         q, k, v = qkv_proj(h).view(1, len(h), 3, -1, len(w.q_norm)).unbind(2)
         norm_rope_(q, k, turns, w.q_norm, w.k_norm, epsilon=w.qk_norm_eps, rot_dim=2 * cos.shape[1])
-        out = exact_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         return out_proj(out.transpose(1, 2).reshape(len(h), -1))
 
     def run(x: Tensor) -> Tensor:

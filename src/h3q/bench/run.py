@@ -22,6 +22,13 @@ from h3q.kernels.backend import backend_for, pick_device
 from h3q.outputs import check_output, whole_file
 
 _PACKAGES = ("torch", "triton", "triton-windows", "diffusers", "comfy-kitchen")
+_COLUMNS = {
+    "ms": ("ms", "{:.2f}"),
+    "speedup": ("speed-up", "{:.3f}x"),
+    "extra_gib": ("extra GiB", "{:.2f}"),
+    "error": ("error", "{:.2%}"),
+    "rate": ("rate", "{}"),
+}
 
 
 @torch.no_grad()
@@ -49,7 +56,7 @@ def run_bench(
     if not peers.kitchen():
         console.print("comfy-kitchen isn't installed, so it is left out")
     if not only and not backend.triton:
-        only = ["linears", "block"]
+        only = ["linears", "attention", "block"]
         console.print("the other suites are left out on the slow path; --only runs them")
 
     races = []
@@ -59,7 +66,7 @@ def run_bench(
                 console.print(_table(race))
                 races.append({"suite": name} | _record(race))
         except torch.OutOfMemoryError:
-            console.print(f"{name}: left out, since it ran out of memory; lower --tokens")
+            console.print(f"{name}: left out, since it ran out of memory at {work.tokens:,} tokens")
     if json_path:
         record = {"kernels": backend.description, "versions": versions, "tokens": work.tokens, "races": races}
         with whole_file(json_path, force=force) as partial:
@@ -76,10 +83,11 @@ def _record(race: Race) -> dict[str, Any]:
 
 
 def _table(race: Race) -> Table:
-    columns = {"ms": "{:.2f}", "speedup": "{:.3f}x", "extra_gib": "{:.2f}", "error": "{:.2%}"}
+    results = _record(race)["results"]
+    columns = {key: style for key, style in _COLUMNS.items() if any(result[key] is not None for result in results)}
     caption = f"error: relative L2 against {race.reference}" if race.reference else None
-    table = Table("", "ms", "speed-up", "extra GiB", "error", title=race.title, caption=caption, box=box.SIMPLE)
-    for result in _record(race)["results"]:
-        cells = ["" if result[key] is None else form.format(result[key]) for key, form in columns.items()]
+    table = Table("", *(label for label, _ in columns.values()), title=race.title, caption=caption, box=box.SIMPLE)
+    for result in results:
+        cells = ["" if result[key] is None else form.format(result[key]) for key, (_, form) in columns.items()]
         table.add_row(result["name"], *([result["skipped"]] if result["skipped"] else cells))
     return table

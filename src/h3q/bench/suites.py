@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from h3q.bench import peers
-from h3q.bench.timing import Race, Result, race, relative_error
+from h3q.bench.kernels import kernels
+from h3q.bench.timing import Race, race, relative_error
 from h3q.bench.workload import Workload
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.formats.layout import WRITABLE
+from h3q.kernels.attention import KINDS, tiled_attention
+from h3q.kernels.attention import attention as h3q_attention
 from h3q.kernels.linear import int8_linear
 from h3q.model.block import BlockWeights, Execution, run_block_
 from h3q.model.load import Loader
@@ -63,17 +65,34 @@ def race_blocks(title: str, work: Workload, blocks: dict[str, Callable[[Tensor],
     return Race(title, list(results.values()), list(blocks)[-1], reference)
 
 
+def attention(work: Workload) -> Iterator[Race]:
+    arch = work.architecture
+    q, k, v = work.normal(3, 1, work.tokens, arch.num_attention_heads, arch.attention_head_dim).transpose(2, 3)
+    kinds: dict[str, Callable[..., Tensor]] = {"h3q INT8": partial(h3q_attention, kind="int8")}
+    if theirs := peers.kitchen_attention(work):
+        kinds["kitchen INT8"] = theirs
+    kinds["PyTorch exact"] = h3q_attention
+    results = race({name: partial(kind, q, k, v) for name, kind in kinds.items()}, work.device, work.rounds)
+    sample = slice(None), slice(2), slice(-_CHECKED_ROWS, None)
+    exact = tiled_attention(q[sample].float(), k[:, :2], v[:, :2])
+    for name, result in results.items():
+        result.error = None if result.skipped else relative_error(kinds[name](q, k, v)[sample], exact)
+    yield Race("Attention, its quantization included", list(results.values()), "PyTorch exact", "FP32 attention")
+
+
 def block(work: Workload) -> Iterator[Race]:
     floats, int8 = work.block_weights(None), work.block_weights("int8")
     blocks = {
+        "h3q INT8, INT8 attention": our_block(work, int8, Execution(attention="int8")),
         "h3q INT8, budget 0": our_block(work, int8, Execution(0)),
         "h3q INT8, budget 0.25": our_block(work, int8, Execution(0.25)),
-        "h3q BF16": our_block(work, floats, Execution(0)),
         "diffusers BF16": peers.diffusers_block(work, floats),
     }
+    if theirs := peers.kitchen_attention(work):
+        blocks["kitchen INT8, INT8 attention"] = peers.kitchen_block(work, int8, theirs)
     if peers.kitchen():
         blocks["kitchen INT8"] = peers.kitchen_block(work, int8)
-    yield race_blocks("One block, exact attention", work, blocks, "diffusers BF16")
+    yield race_blocks("One block; attention is exact unless stated", work, blocks, "diffusers BF16")
 
 
 def formats(work: Workload) -> Iterator[Race]:
@@ -89,17 +108,29 @@ def formats(work: Workload) -> Iterator[Race]:
 
 def step(work: Workload) -> Iterator[Race]:
     count = work.architecture.num_layers
-    title, names = f"One step of all {count} blocks, INT8", ("the whole transformer", f"{count} times one block")
-    try:
-        model = Loader.plan(random_checkpoint(work.architecture), quantize="int8").transformer(work.device, Execution())
-    except torch.OutOfMemoryError:
-        yield Race(title, [Result(names[0], skipped="out of memory")], names[1])
-        return
-    inputs, one_block = work.step_inputs(), our_block(work, model.blocks[0], model.execution)
+    model = Loader.plan(random_checkpoint(work.architecture), quantize="int8").transformer(work.device, Execution())
+    inputs, x = work.step_inputs(), work.normal(work.tokens, work.architecture.hidden_size)
     model.prepare(inputs["timestep"])
-    x = work.normal(work.tokens, work.architecture.hidden_size)
-    contenders = {names[0]: lambda: model(**inputs), names[1]: lambda: [one_block(x) for _ in range(count)]}
-    yield Race(title, list(race(contenders, work.device, min(work.rounds, 2)).values()), names[1])
+
+    def blocks_alone(one_block: Callable[[Tensor], Tensor]) -> None:
+        for _ in range(count):
+            one_block(x)
+
+    for kind in KINDS:
+        model.execution = Execution(attention=kind)
+        contenders = {
+            "the whole transformer": partial(model, **inputs),
+            f"one block, {count} times": partial(blocks_alone, our_block(work, model.blocks[0], model.execution)),
+        }
+        results = race(contenders, work.device, min(work.rounds, 2))
+        yield Race(f"One step: INT8, {kind} attention", list(results.values()), list(results)[-1])
 
 
-SUITES = {"linears": linears, "block": block, "formats": formats, "step": step}
+SUITES = {
+    "linears": linears,
+    "attention": attention,
+    "block": block,
+    "formats": formats,
+    "kernels": kernels,
+    "step": step,
+}

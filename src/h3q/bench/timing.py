@@ -16,6 +16,7 @@ class Result:
     samples_ms: list[float] = field(default_factory=list)
     extra_gib: float | None = None  # peak memory beyond the weights and inputs
     error: float | None = None  # relative L2, against the reference that the suite names
+    rate: str | None = None  # of operations or of memory traffic
     skipped: str | None = None
 
     @property
@@ -27,7 +28,7 @@ class Result:
 class Race:
     title: str
     results: list[Result]
-    baseline: str  # the result that speed-ups are taken against
+    baseline: str = ""  # the result that speed-ups are taken against
     reference: str = ""  # what errors are taken against
 
 
@@ -35,14 +36,16 @@ def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, r
     results, repeats = {name: Result(name) for name in contenders}, {}
     for name, run in contenders.items():
         try:
-            run()  # compiles
-            results[name].extra_gib = _extra_gib(run, device)
-            repeats[name] = max(1, round(_TURN_SECONDS / _seconds(run, 1, device))) if device.type == "cuda" else 1
+            results[name].extra_gib = _extra_gib(run, device)  # this run also compiles
+            repeats[name] = 1
         except torch.OutOfMemoryError:
             results[name].skipped = "out of memory"
     for _ in range(rounds):
         for name, count in repeats.items():
-            results[name].samples_ms.append(1000 * _seconds(contenders[name], count, device))
+            seconds = _seconds(contenders[name], count, device)
+            if count == 1 and device.type == "cuda" and (count := round(_TURN_SECONDS / seconds)) > 1:
+                repeats[name], seconds = count, _seconds(contenders[name], count, device)
+            results[name].samples_ms.append(1000 * seconds)
     return results
 
 
@@ -64,6 +67,7 @@ def _seconds(run: Callable[[], object], repeats: int, device: torch.device) -> f
 
 def _extra_gib(run: Callable[[], object], device: torch.device) -> float | None:
     if device.type != "cuda":
+        run()
         return None
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)

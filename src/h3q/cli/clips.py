@@ -26,6 +26,7 @@ def generate(
     steps: Annotated[int, Option(help="Model evaluations.")] = request.DEFAULT_STEPS,
     seed: Annotated[int, Option("--seed", "-s", help="Chooses the starting noise.")] = request.DEFAULT_SEED,
     quantize: Annotated[str, Option(help="The format that a float transformer gets as it loads, or none.")] = "int8",
+    attention: Annotated[str, Option(help="exact, or int8: faster and approximate.")] = "exact",
     qkv_order: QkvOrder = None,
     attn_chunk_budget: Annotated[
         float | None,
@@ -51,6 +52,7 @@ def generate(
         steps=steps,
         seed=seed,
         quantize=quantize,
+        attention=attention,
         qkv_order=qkv_order,
         attn_chunk_budget=budget,
         device=device,

@@ -1,4 +1,4 @@
-"""Exact attention through PyTorch, on a back end whose bits don't depend on how many heads it is given."""
+"""Attention of each kind. The exact one is PyTorch's, on a back end whose bits don't depend on the number of heads."""
 
 import logging
 from functools import cache
@@ -9,11 +9,39 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from h3q.errors import H3QError
+from h3q.kernels.attention8 import HEAD_SIZES, int8_attention
 from h3q.kernels.steps import spans
 
 log = logging.getLogger(__name__)
 
+KINDS = ("exact", "int8")
 _QUERY_TILE = 2048
+
+
+@torch.no_grad()
+def attention(q: Tensor, k: Tensor, v: Tensor, *, kind: str = "exact") -> Tensor:
+    """Unmasked attention on ``[batch, heads, tokens, head_dim]``, scaled by ``head_dim ** -0.5``, as in SDPA.
+
+    ``kind="int8"`` is approximate and takes heads of 64 or 128. Q may have another length than K and V.
+    """
+    if not (q.ndim >= 3 and k.shape == v.shape and (q.shape[:-2], q.shape[-1]) == (k.shape[:-2], k.shape[-1])):
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
+        raise H3QError(f"q, k and v are {shapes}. Pass [batch, heads, tokens, head_dim], alike but for q's tokens.")
+    if len({(x.dtype, x.device) for x in (q, k, v)}) > 1 or q.dtype not in (torch.bfloat16, torch.half, torch.float):
+        raise H3QError("q, k and v must be on one device, and all in BF16, FP16 or FP32.")
+    check_kind(kind, q.shape[-1])
+    if not q.numel() or not k.numel():
+        return torch.zeros_like(q)
+    shape, (q, k, v) = q.shape, (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))
+    return (exact_attention(q, k, v) if kind == "exact" else int8_attention(q, k, v, q.new_empty(q.shape))).view(shape)
+
+
+def check_kind(kind: str, head_dim: int = HEAD_SIZES[0]) -> None:
+    if kind not in KINDS:
+        raise H3QError(f"'{kind}' is not a kind of attention. Choose from {', '.join(KINDS)}.")
+    if kind != "exact" and head_dim not in HEAD_SIZES:
+        raise H3QError(f"{kind} attention takes heads of 64 or 128, not {head_dim}. Use exact attention.")
 
 
 def exact_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

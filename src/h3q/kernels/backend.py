@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 
 import torch
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 class Backend:
     description: str
     triton: bool = False
-    tma: bool = False  # Hopper's copy engine loads GEMM tiles; otherwise cp.async does
+    hopper: bool = False  # the products are Gluon kernels fed by the copy engine, rather than plain Triton
     fp8: bool = False  # the card has FP8 tensor cores
 
 
@@ -43,19 +44,24 @@ def backend_for(device: torch.device) -> Backend:
         log.warning("kernels: %s", backend.description)
         return backend
     capability = torch.cuda.get_device_capability(device)
-    tma = capability[0] == 9 and wanted == "auto"
-    loads = "TMA loads" if tma else "pipelined loads"
-    return Backend(f"Triton with {loads} on {torch.cuda.get_device_name(device)}", True, tma, capability >= (8, 9))
+    hopper = capability[0] == 9 and wanted == "auto"
+    if hopper and (failure := _failure("hopper_matmul", device)):
+        hopper = False
+        log.warning("kernels: those for Hopper don't run on this Triton (%s), so slower ones do", failure)
+    kind = "Triton and Gluon for Hopper" if hopper else "Triton with pipelined loads"
+    return Backend(f"{kind} on {torch.cuda.get_device_name(device)}", True, hopper, capability >= (8, 9))
 
 
 def _obstacle(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the Triton kernels need an NVIDIA GPU of the RTX 30 generation or later"
-    try:
-        from h3q.kernels.triton.launch import probe
+    failure = _failure("launch", device)
+    return failure and f"Triton doesn't run ({failure}); install triton, or triton-windows, and a C compiler"
 
-        probe(device)
+
+def _failure(module: str, device: torch.device) -> str | None:
+    try:
+        import_module(f"h3q.kernels.triton.{module}").probe(device)
     except Exception as error:  # a missing package, C compiler or header: each fails in its own way
-        cause = f"{type(error).__name__}: {error}".splitlines()[0][:160]
-        return f"Triton doesn't run ({cause}); install triton, or triton-windows, and a C compiler"
+        return f"{type(error).__name__}: {error}".splitlines()[0][:160]
     return None

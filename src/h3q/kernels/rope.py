@@ -16,17 +16,25 @@ class Rotary(NamedTuple):
     sin: Tensor
 
 
-def norm_rope_(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
+class NormRope(NamedTuple):
+    q_weight: Tensor  # [head_dim]
+    k_weight: Tensor
+    eps: float
+    rotary: Rotary
+
+
+def norm_rope_(qkv: Tensor, turn: NormRope) -> None:
     """Update Q and K in a contiguous ``[rows, 3, heads, head_dim]``."""
     if qkv.numel() and backend_for(qkv.device).triton:
         from h3q.kernels.triton import rope as kernel
 
-        kernel.norm_rope_(qkv, q_weight, k_weight, eps, rotary)
+        kernel.norm_rope_(qkv, turn)
     else:
-        norm_rope_torch_(qkv, q_weight, k_weight, eps, rotary)
+        norm_rope_torch_(qkv, turn)
 
 
-def norm_rope_torch_(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, rotary: Rotary) -> None:
+def norm_rope_torch_(qkv: Tensor, turn: NormRope) -> None:
+    q_weight, k_weight, eps, rotary = turn
     pairs = rotary.cos.shape[-1]
     for rows in row_batches(qkv):
         cos, sin = rotary.cos[rows, None], rotary.sin[rows, None]

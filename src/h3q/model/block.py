@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from h3q.kernels import steps
-from h3q.kernels.attention import exact_attention
+from h3q.kernels.attention import check_kind, exact_attention
+from h3q.kernels.attention8 import int8_attention
 from h3q.kernels.encode import Operand, encode
 from h3q.kernels.matmul import ROW_TILE, matmul
-from h3q.kernels.rope import Rotary, norm_rope_, norm_rope_torch_
+from h3q.kernels.rope import NormRope, Rotary, norm_rope_, norm_rope_torch_
 from h3q.kernels.steps import Norm, Residual, spans
 from h3q.model.budget import DEFAULT_BUDGET, check_budget, heads_per_group, rows_per_chunk
 from h3q.model.linear import Linear
@@ -44,13 +45,15 @@ class Layout:
 
 @dataclass(frozen=True)
 class Execution:
-    """How a block is run. Neither choice changes a bit of its output."""
+    """How a block is run. Only the kind of attention changes its output."""
 
     attn_chunk_budget: float = DEFAULT_BUDGET
     fuse: bool = True
+    attention: str = "exact"
 
     def __post_init__(self) -> None:
         check_budget(self.attn_chunk_budget)
+        check_kind(self.attention)
 
 
 def run_block_(
@@ -93,20 +96,30 @@ def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution
     values, scale = w.qkv_proj.operand(x.dtype)
     values, scale = values.view(3, heads, head_dim, -1), None if scale is None else scale.view(3, heads, head_dim)
 
-    def attend(group: slice) -> Tensor:
+    turn = NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary)
+
+    def attend(group: slice, out: Tensor | None) -> Tensor:
+        """``[batch, heads, tokens, head_dim]``, in ``out`` if there is one."""
         weight = Operand(values[:, group], None if scale is None else scale[:, group])
         qkv = matmul(h, weight, x.dtype).view(len(x), 3, -1, head_dim)
-        (norm_rope_ if execution.fuse else norm_rope_torch_)(qkv, w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary)
         q, k, v = qkv.unflatten(0, (layout.batch, tokens)).permute(2, 0, 3, 1, 4)
-        return exact_attention(q, k, v).transpose(1, 2).flatten(0, 1)
+        if not execution.fuse:
+            norm_rope_torch_(qkv, turn)
+        if execution.attention == "int8":
+            # Its inputs are quantized by the time it writes, so Q's rows can take the result.
+            return int8_attention(q, k, v, q if out is None else out, turn if execution.fuse else None)
+        if execution.fuse:
+            norm_rope_(qkv, turn)
+        return exact_attention(q, k, v) if out is None else out.copy_(exact_attention(q, k, v))
 
     group_size = heads_per_group(execution.attn_chunk_budget, heads, head_dim, tokens, layout.batch)
     if group_size == heads:
-        return attend(slice(heads)).flatten(1)
-    attended = x.new_empty((len(x), heads, head_dim))
-    for group in spans(heads, group_size):
-        attended[:, group] = attend(group)
-    return attended.flatten(1)
+        attended = attend(slice(heads), None)
+    else:
+        attended = x.new_empty((layout.batch, tokens, heads, head_dim)).transpose(1, 2)
+        for group in spans(heads, group_size):
+            attend(group, attended[:, group])
+    return attended.transpose(1, 2).reshape(len(x), -1)
 
 
 def _normed_input(x: Tensor, norm: Norm, layer: Linear, fuse: bool) -> Operand:

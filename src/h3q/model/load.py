@@ -14,6 +14,7 @@ from h3q.checkpoint.survey import ATTENTION_HINT, Layer, sound_layers
 from h3q.errors import H3QError, listing
 from h3q.formats.codec import activation_encoding
 from h3q.formats.layout import Format
+from h3q.kernels.attention import check_kind
 from h3q.kernels.backend import backend_for, pick_device
 from h3q.model.adaln import AdaLN, StoredAdaLN, TimeCurve, TimeEmbedder
 from h3q.model.block import BlockWeights, Execution
@@ -33,6 +34,7 @@ def load_transformer(
     dtype: torch.dtype = torch.bfloat16,
     attn_chunk_budget: float = DEFAULT_BUDGET,
     fuse: bool = True,
+    attention: str = "exact",
     quantize: str | None = None,
     qkv_order: str | None = None,
 ) -> Transformer:
@@ -44,10 +46,11 @@ def load_transformer(
         dtype: BF16 or FP32, for activations and float weights.
         attn_chunk_budget: GiB for one group of heads' queries and one chunk of the MLP's rows; 0 for no chunks.
         fuse: False runs a block's steps one by one, more slowly and with the same result.
+        attention: ``"int8"`` is faster and approximate.
         quantize: a format, such as ``"int8"``, that float block linears get as they load, as from ``h3q quantize``.
         qkv_order: ``"native"`` or ``"official"``, the order of a float file's QKV rows, if not the usual one.
     """
-    execution = Execution(attn_chunk_budget, fuse)
+    execution = Execution(attn_chunk_budget, fuse, attention)
     return Loader.plan(open_checkpoint(path, qkv_order), dtype, quantize).transformer(pick_device(device), execution)
 
 
@@ -89,6 +92,7 @@ class Loader:
     def transformer(
         self, device: torch.device, execution: Execution, advance: Callable[[float], None] = lambda blocks: None
     ) -> Transformer:
+        check_kind(execution.attention, self.checkpoint.architecture.attention_head_dim)
         backend_for(device)  # a slow path says so now, not after the wait
         if slow := [fmt.name for fmt in self.block_formats() if fmt and not activation_encoding(fmt, device)]:
             names = " and ".join(sorted(set(slow)))

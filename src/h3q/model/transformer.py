@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -105,7 +106,7 @@ class Transformer(nn.Module):
         modulation[:, 2::3] = 1
         layout = self._layout(x.new_zeros((text.shape[1], 3), dtype=torch.float32), len(text))
         for weights in self.refiner:
-            run_block_(x, weights, modulation, index, layout, self.execution)
+            run_block_(x, weights, modulation, index, layout, replace(self.execution, attention="exact"))
         zero = modulation[:, 0]
         norm = Norm.modulated(self.refiner_norm, zero, zero, index, self.architecture.final_norm_eps)
         return encode(x, None, norm=norm).values.view(text.shape)

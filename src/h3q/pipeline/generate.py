@@ -50,6 +50,7 @@ def generate(
     qkv_order: str | None = None,
     attn_chunk_budget: float = DEFAULT_BUDGET,
     fuse: bool = True,
+    attention: str = "exact",
     device: str | torch.device | None = None,
     dtype: torch.dtype = torch.bfloat16,
     force: bool = False,
@@ -69,7 +70,8 @@ def generate(
 
     The rest are as in ``load_transformer``.
     """
-    output, report, execution = Path(output).expanduser(), Report(progress), Execution(attn_chunk_budget, fuse)
+    output, report = Path(output).expanduser(), Report(progress)
+    execution = Execution(attn_chunk_budget, fuse, attention)
     request = make_request(prompt, width, height, video_frames, seconds, steps, seed)
     if output.suffix.lower() != ".mp4":
         raise H3QError(f"{output} doesn't end in .mp4, the only format that h3q writes. Change its name.")
@@ -106,7 +108,8 @@ def generate(
         report.say(loader.checkpoint.qkv_note)
     report.say(
         f"{request.width}x{request.height}, {request.frames} frames ({request.seconds:.2f} s), {request.steps} steps, "
-        f"seed {request.seed}, shifts {arch.sigma_shift_video:g} and {arch.sigma_shift_audio:g}, {loader.describe()}"
+        f"seed {request.seed}, shifts {arch.sigma_shift_video:g} and {arch.sigma_shift_audio:g}, {loader.describe()}, "
+        f"{attention} attention"
     )
 
     with _turn(report, "text encoder", device, "Shorten the prompt"):

@@ -13,7 +13,6 @@ from h3q.formats.layout import is_rotation_size
 from h3q.formats.tables import swizzle
 from h3q.kernels.rotation import rotate
 
-
 UNSWIZZLED = "its block scales are unswizzled"
 
 

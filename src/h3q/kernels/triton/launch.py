@@ -12,7 +12,7 @@ EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[grid](*args, **options, **EXACT)
+        kernel[grid](*args, **EXACT | options)
 
 
 def unit_stride(x: torch.Tensor) -> torch.Tensor:

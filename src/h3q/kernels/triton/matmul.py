@@ -1,34 +1,20 @@
 """The GEMM for INT8, FP8 and float operands. Each output sums over K in one fixed order, whatever M and N are."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from h3q.kernels.backend import backend_for
 from h3q.kernels.encode import Operand
 from h3q.kernels.steps import Residual
 from h3q.kernels.triton import steps
 from h3q.kernels.triton.launch import launch
+from h3q.kernels.triton.matmul_tile import Epilogue, place, scaled, store
 
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth_bytes: int
-    warps: int
-    stages: int
-    group: int  # row tiles that walk the weight together, sharing it in the L2 cache
-
-
-# Fixed rather than tuned, so that the first run only compiles. The portable tile fits 99 KB of shared memory twice.
-HOPPER_TILE = Tile(128, 128, 128, warps=4, stages=3, group=32)
-PORTABLE_TILE = Tile(128, 128, 64, warps=4, stages=4, group=16)
-FP32_TILE = Tile(64, 64, 64, warps=4, stages=2, group=16)
+# Tiles are fixed rather than tuned, so that the first run only compiles. Two of these fit 99 KB of shared memory.
+_SIDE, _FP32_SIDE, _DEPTH_BYTES, _STAGES = 128, 64, 64, 4
 
 
 def matmul(
@@ -45,22 +31,23 @@ def matmul(
     parts = len(b) if b.ndim == 4 else 2 if swiglu else 1
     b = b.view(parts, -1, b.shape[-1])
     w_scale = None if w.scale is None else w.scale.view(parts, -1)
-    (m, k), n = a.shape, b.shape[1]
-    tma = backend_for(a.device).tma and a.dtype != torch.float32
-    tile = HOPPER_TILE if tma else FP32_TILE if a.dtype == torch.float32 else PORTABLE_TILE
-    depth = tile.depth_bytes // a.element_size()
-    tile_parts, out_parts = (2, 1) if swiglu else (1, parts)
-    tile_n = tile.columns // tile_parts
-    out, gate, index = residual or (a.new_empty((m, out_parts * n), dtype=dtype), None, None)
+    (m, k), n, out_parts = a.shape, b.shape[1], 1 if swiglu else parts
+    out, gate, entry = residual or (a.new_empty((m, out_parts * n), dtype=dtype), None, None)
+    epilogue = Epilogue(
+        (x.scale, w_scale, 0 if w_scale is None else w_scale.stride(0), None if bias is None else bias.contiguous()),
+        (out, out.stride(0), gate, 0 if gate is None else gate.stride(0), entry),
+    )
+    if backend_for(a.device).hopper and a.dtype != torch.float32:
+        from h3q.kernels.triton import hopper_matmul
+
+        hopper_matmul.matmul(a, b, epilogue, swiglu)
+        return out
+    side, depth = _FP32_SIDE if a.dtype == torch.float32 else _SIDE, _DEPTH_BYTES // a.element_size()
+    across = out_parts * triton.cdiv(n, side // 2 if swiglu else side)
     launch(
-        _matmul_kernel, (triton.cdiv(m, tile.rows) * triton.cdiv(n, tile_n) * out_parts,), a.device,
-        TensorDescriptor.from_tensor(a, [tile.rows, depth]) if tma else a,
-        TensorDescriptor.from_tensor(b, [tile_parts, tile_n, depth]) if tma else b,
-        out, x.scale, w_scale, None if bias is None else bias.contiguous(), gate, index,
-        m, n, k, out_parts, a.stride(0), b.stride(0), b.stride(1), 0 if w_scale is None else w_scale.stride(0),
-        out.stride(0), 0 if gate is None else gate.stride(0),
-        TMA=tma, SWIGLU=swiglu, EVEN_K=k % depth == 0, INTEGER=a.dtype == torch.int8,
-        BM=tile.rows, BN=tile.columns, BK=depth, GROUP=tile.group, num_warps=tile.warps, num_stages=tile.stages,
+        _matmul_kernel, (triton.cdiv(m, side) * across,), a.device,
+        a, b, *epilogue, m, n, k, across, a.stride(0), b.stride(0), b.stride(1),
+        SWIGLU=swiglu, EVEN_K=k % depth == 0, SIDE=side, DEPTH=depth, num_warps=4, num_stages=_STAGES,
     )  # fmt: skip
     return out
 
@@ -75,88 +62,49 @@ def _aligned(x: Tensor) -> Tensor:
     return x
 
 
-@triton.jit(do_not_specialize=["m", "out_parts"])
+@triton.jit(do_not_specialize=["m", "across"])
 def _matmul_kernel(
-    a: tl.tensor,
-    b: tl.tensor,
-    out_ptr: tl.tensor,
-    a_scale_ptr: tl.tensor,
-    b_scale_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    gate_ptr: tl.tensor,
-    index_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    scales: tl.tuple,
+    target: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    out_parts: tl.tensor,
+    across: tl.tensor,
     a_stride: tl.tensor,
     b_part_stride: tl.tensor,
     b_stride: tl.tensor,
-    b_scale_stride: tl.tensor,
-    out_stride: tl.tensor,
-    gate_stride: tl.tensor,
-    TMA: tl.constexpr,
     SWIGLU: tl.constexpr,
     EVEN_K: tl.constexpr,
-    INTEGER: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    GROUP: tl.constexpr,
+    SIDE: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = BN // 2
-    TILE_N: tl.constexpr = HALF if SWIGLU else BN
-    part_tiles = tl.cdiv(n, TILE_N)
-    group_tiles = GROUP * part_tiles * out_parts
-    first_tile = tl.program_id(0) // group_tiles * GROUP
-    group_rows = tl.minimum(tl.cdiv(m, BM) - first_tile, GROUP)
-    place = tl.program_id(0) % group_tiles
-    row0 = (first_tile + place % group_rows) * BM
-    part = place // group_rows // part_tiles
-    column0 = place // group_rows % part_tiles * TILE_N
-    rows = row0 + tl.arange(0, BM)
-    safe_rows = tl.minimum(rows, m - 1).to(tl.int64)
+    HALF: tl.constexpr = SIDE // 2
+    WIDTH: tl.constexpr = HALF if SWIGLU else SIDE
+    row_tile, column_tile = place(tl.program_id(0), tl.cdiv(m, SIDE), across)
+    part, first = column_tile // tl.cdiv(n, WIDTH), column_tile % tl.cdiv(n, WIDTH) * WIDTH
+    rows, lane, depth = row_tile * SIDE + tl.arange(0, SIDE), tl.arange(0, SIDE), tl.arange(0, DEPTH)
+    a_ptrs = a_ptr + tl.minimum(rows, m - 1).to(tl.int64)[:, None] * a_stride + depth[None, :]
+    b_rows = (part + lane // WIDTH).to(tl.int64) * b_part_stride
+    b_rows += tl.minimum(first + lane % WIDTH, n - 1).to(tl.int64) * b_stride
+    b_ptrs = b_ptr + b_rows[None, :] + depth[:, None]
 
-    total = tl.zeros((BM, BN), tl.int32 if INTEGER else tl.float32)
-    if TMA:
-        for start in range(0, k, BK):
-            b_tile = tl.reshape(b.load([part, column0, start]), (BN, BK))
-            total = tl.dot(a.load([row0, start]), b_tile.T, total, out_dtype=total.dtype)
-    else:
-        depth, lane = tl.arange(0, BK), tl.arange(0, BN)
-        b_rows = (part + lane // TILE_N).to(tl.int64) * b_part_stride
-        b_rows += tl.minimum(column0 + lane % TILE_N, n - 1).to(tl.int64) * b_stride
-        a_ptrs = a + safe_rows[:, None] * a_stride + depth[None, :]
-        b_ptrs = b + b_rows[None, :] + depth[:, None]
-        for start in range(0, k, BK):
-            if EVEN_K:
-                a_tile, b_tile = tl.load(a_ptrs + start), tl.load(b_ptrs + start)
-            else:
-                a_tile = tl.load(a_ptrs + start, depth[None, :] < k - start, 0.0)
-                b_tile = tl.load(b_ptrs + start, depth[:, None] < k - start, 0.0)
-            total = tl.dot(a_tile, b_tile, total, input_precision="ieee", out_dtype=total.dtype)
+    total = tl.zeros((SIDE, SIDE), tl.int32 if a_ptr.dtype.element_ty == tl.int8 else tl.float32)
+    for start in range(0, k, DEPTH):
+        if EVEN_K:
+            a, b = tl.load(a_ptrs + start), tl.load(b_ptrs + start)
+        else:
+            a = tl.load(a_ptrs + start, depth[None, :] < k - start, 0.0)
+            b = tl.load(b_ptrs + start, depth[:, None] < k - start, 0.0)
+        total = tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
 
     # Half a tile at a time keeps the epilogue in registers. For SwiGLU the halves are the gate and the value.
-    halves = tl.split(tl.permute(tl.reshape(total, (BM, 2, HALF)), (0, 2, 1)))
+    halves = tl.split(tl.permute(tl.reshape(total, (SIDE, 2, HALF)), (0, 2, 1)))
     for half in tl.static_range(2):
-        weight_part = half if SWIGLU else part
-        columns = column0 + (0 if SWIGLU else half * HALF) + tl.arange(0, HALF)
-        y = halves[half].to(tl.float32)
-        if a_scale_ptr is not None:
-            b_scale = tl.load(b_scale_ptr + weight_part * b_scale_stride + columns, columns < n, 0.0)
-            y *= tl.load(a_scale_ptr + safe_rows)[:, None] * b_scale[None, :]
-        if bias_ptr is not None:
-            y += tl.load(bias_ptr + weight_part * n + columns, columns < n, 0.0).to(tl.float32)[None, :]
-        y = y.to(out_ptr.dtype.element_ty)
+        columns = first + (0 if SWIGLU else half * HALF) + tl.arange(0, HALF)
+        y = scaled(halves[half], scales, rows, half if SWIGLU else part, columns, m, n).to(target[0].dtype.element_ty)
         if SWIGLU and half == 0:
             gate = y
         else:
-            if SWIGLU:
-                y = steps.swiglu(gate, y)
-            out_ptrs = out_ptr + safe_rows[:, None] * out_stride + (part * n + columns)[None, :]
-            inside = (rows < m)[:, None] & (columns < n)[None, :]
-            if gate_ptr is not None:
-                entry = tl.load(index_ptr + safe_rows).to(tl.int64)
-                factor = tl.load(gate_ptr + entry[:, None] * gate_stride + columns[None, :], inside).to(tl.float32)
-                y = (tl.load(out_ptrs, inside).to(tl.float32) + factor * y.to(tl.float32)).to(y.dtype)
-            tl.store(out_ptrs, y, inside)
+            store(steps.swiglu(gate, y) if SWIGLU else y, target, rows, part, columns, m, n)

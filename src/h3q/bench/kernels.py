@@ -1,0 +1,58 @@
+"""Each kernel of an INT8 block by itself, with its rate of operations or of memory traffic."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from h3q.bench.timing import Race, race
+from h3q.bench.workload import Workload
+from h3q.kernels.attention8 import int8_attention
+from h3q.kernels.encode import encode
+from h3q.kernels.matmul import matmul
+from h3q.kernels.rope import NormRope, norm_rope_
+from h3q.kernels.steps import Norm, Residual
+
+
+def kernels(work: Workload) -> Iterator[Race]:
+    arch, w, tokens = work.architecture, work.block_weights("int8"), work.tokens
+    x, (shift, scale, gate, *_) = work.normal(tokens, arch.hidden_size), work.modulation().unbind(1)
+    norm, residual = (
+        Norm.modulated(w.norm1, shift, scale, work.tags().int(), w.norm_eps),
+        Residual(x, gate, work.tags().int()),
+    )
+    qkv = work.normal(tokens, 3, arch.num_attention_heads, arch.attention_head_dim)
+    turn, (q, k, v) = (
+        NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, work.layout().rotary),
+        qkv[None].permute(2, 0, 3, 1, 4),
+    )
+    out, spare = torch.empty_like(q), torch.empty_like(qkv)
+    inputs = {layer: work.normal(tokens, layer.shape[1]) for layer in (w.qkv_proj, w.out_proj, w.fc1, w.fc2)}
+
+    operations: dict[str, tuple[Callable[[], object], int]] = {
+        "INT8 attention, all passes": (partial(int8_attention, q, k, v, out, turn), 4 * tokens * q.numel())
+    }
+    for name, layer, product in (
+        ("qkv_proj", w.qkv_proj, matmul),
+        ("out_proj, gated residual", w.out_proj, partial(matmul, residual=residual)),
+        ("fc1, SwiGLU", w.fc1, partial(matmul, swiglu=True)),
+        ("fc2, gated residual", w.fc2, partial(matmul, residual=residual)),
+    ):
+        run = partial(product, encode(inputs[layer], layer.encoding), layer.operand(x.dtype), x.dtype)
+        operations[name] = run, 2 * tokens * layer.shape[0] * layer.shape[1]
+    traffic: dict[str, tuple[Callable[[], object], int]] = {
+        "norm, rotate, quantize": (partial(encode, x, w.fc1.encoding, norm=norm), 3 * x.numel()),
+        "quantize for out_proj": (partial(encode, inputs[w.out_proj], w.out_proj.encoding), 3 * q.numel()),
+        "quantize for fc2": (partial(encode, inputs[w.fc2], w.fc2.encoding), 3 * inputs[w.fc2].numel()),
+        "q/k norm, RoPE": (partial(norm_rope_, qkv, turn), 8 * q.numel()),
+        "a plain copy, as the ceiling": (partial(spare.copy_, qkv), 2 * qkv.nbytes),
+    }
+    results = race({name: run for name, (run, _) in (operations | traffic).items()}, work.device, work.rounds)
+    for name, (_, amount) in (operations | traffic).items():
+        if not results[name].skipped:
+            tera = amount / results[name].ms / 1e9
+            results[name].rate, results[name].extra_gib = (
+                f"{tera:.4g} {'TOP/s' if name in operations else 'TB/s'}",
+                None,
+            )
+    yield Race("Each kernel", list(results.values()))

@@ -1,0 +1,46 @@
+"""What the Gluon kernels for Hopper share: one warp fills a ring of shared-memory stages, and warpgroups drain it."""
+
+from typing import Any
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+WARPGROUP_ROWS = gl.constexpr(64)
+load = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared  # renamed after Triton 3.6
+
+
+def tiles_of(matrix: Tensor, rows: int, columns: int) -> Any:
+    """A TMA descriptor for tiles of 64 or 128 bytes a row. Whatever lies outside the matrix reads as zero."""
+    size = matrix.element_size()
+    layout = gl.NVMMASharedLayout(columns * size, 8 * size, rank=2)
+    return TensorDescriptor.from_tensor(matrix, [rows, columns], layout)
+
+
+@gluon.jit
+def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    ring = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(ring.index(stage), count=ARRIVALS)
+    return ring
+
+
+@gluon.jit
+def claim(
+    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, turn: gl.tensor, BYTES: gl.constexpr
+) -> gl.tensor:
+    """Wait until the stage for this turn has been drained, and announce the bytes that will fill it."""
+    stage = turn % full.shape[0]
+    mbarrier.wait(empty.index(stage), (turn // full.shape[0] & 1) ^ 1)
+    mbarrier.expect(full.index(stage), BYTES)
+    return stage
+
+
+@gluon.jit
+def filled(full: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.tensor:
+    """Wait until the stage for this turn has been filled."""
+    stage = turn % full.shape[0]
+    mbarrier.wait(full.index(stage), turn // full.shape[0] & 1)
+    return stage
