@@ -14,7 +14,6 @@ from h3q.kernels.steps import divided, pairwise_sum
 from h3q.kernels.triton import rope, steps
 from h3q.kernels.triton.launch import launch, unit_stride
 
-_WARPS = 16
 _MIN_SCALE = tl.constexpr(MIN_SCALE)
 
 
@@ -51,7 +50,7 @@ def quantize(
             x, codes, scale, rotation(head_dim, x.device), centre, weight, cos, sin, turn.eps if turn else 0.0,
             x.shape[2], heads, *x.stride()[:3],
             PAIRS=0 if cos is None else cos.shape[1], FACTOR=score_scale(head_dim), DIM=head_dim, TILE=KEY_TILE,
-            num_warps=_WARPS,
+            num_warps=16,
         )  # fmt: skip
         return codes, scale
 
