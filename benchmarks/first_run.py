@@ -37,7 +37,7 @@ def main():
             model(**inputs)
 
         loader = Loader.plan(random_checkpoint(arch), quantize="int8")
-        model = timed("loading one block", lambda: loader.transformer(device, Execution()))
+        model = timed("loading a one-block model", lambda: loader.transformer(device, Execution()))
         timed("first step", lambda: step(32700))
         timed("the same again", lambda: step(32700))
         timed("a new length", lambda: step(32768))

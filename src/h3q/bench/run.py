@@ -36,7 +36,7 @@ def run_bench(
     *,
     tokens: int | None = None,
     only: list[str] | None = None,
-    rounds: int = 7,
+    rounds: int = 5,
     json_path: Path | None = None,
     device: str | None = None,
     force: bool = False,

@@ -1,5 +1,6 @@
-"""Timing contenders in turns, so that heat and clock drift fall on all alike."""
+"""Timing contenders in shuffled turns, so that heat and clock drift fall on all alike."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -7,7 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-_TURN_SECONDS = 0.25  # long enough for a GPU to settle at its power limit, as it does in a real step
+# A GPU at its power limit averages over about a second, so a contender borrows from or pays for the one before it.
+_TURN_SECONDS = 0.75
 
 
 @dataclass
@@ -40,8 +42,9 @@ def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, r
             repeats[name] = 1
         except torch.OutOfMemoryError:
             results[name].skipped = "out of memory"
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, count in repeats.items():
+        for name, count in order.sample(list(repeats.items()), len(repeats)):
             seconds = _seconds(contenders[name], count, device)
             if count == 1 and device.type == "cuda" and (count := round(_TURN_SECONDS / seconds)) > 1:
                 repeats[name], seconds = count, _seconds(contenders[name], count, device)

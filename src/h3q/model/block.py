@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from h3q.kernels import steps
@@ -110,7 +111,7 @@ def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution
             return int8_attention(q, k, v, q if out is None else out, turn if execution.fuse else None)
         if execution.fuse:
             norm_rope_(qkv, turn)
-        return exact_attention(q, k, v) if out is None else out.copy_(exact_attention(q, k, v))
+        return exact_attention(q, k, v) if out is None else _copy_rows(out, exact_attention(q, k, v))
 
     group_size = heads_per_group(execution.attn_chunk_budget, heads, head_dim, tokens, layout.batch)
     if group_size == heads:
@@ -120,6 +121,13 @@ def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution
         for group in spans(heads, group_size):
             attend(group, attended[:, group])
     return attended.transpose(1, 2).reshape(len(x), -1)
+
+
+def _copy_rows(target: Tensor, source: Tensor) -> Tensor:
+    """PyTorch copies strided tensors an element at a time, so wide elements go twice as fast."""
+    wide = torch.int64 if source.stride(-1) == 1 and source.shape[-1] % 4 == 0 else source.dtype
+    target.view(wide).copy_(source.view(wide))
+    return target
 
 
 def _normed_input(x: Tensor, norm: Norm, layer: Linear, fuse: bool) -> Operand:

@@ -93,7 +93,7 @@ class Loader:
         self, device: torch.device, execution: Execution, advance: Callable[[float], None] = lambda blocks: None
     ) -> Transformer:
         check_kind(execution.attention, self.checkpoint.architecture.attention_head_dim)
-        backend_for(device)  # a slow path says so now, not after the wait
+        backend = backend_for(device)  # a slow path says so now, not after the wait
         if slow := [fmt.name for fmt in self.block_formats() if fmt and not activation_encoding(fmt, device)]:
             names = " and ".join(sorted(set(slow)))
             log.warning("%d layers in %s are dequantized at every step, which is slower than INT8", len(slow), names)
@@ -102,7 +102,7 @@ class Loader:
             blocks.append(self.block(f"blocks.{i}", device))
             advance(1)
         refiner = (self.block(f"token_refiner.blocks.{i}", device) for i in range(arch.token_refiner_num_layers))
-        return Transformer(
+        model = Transformer(
             arch,
             self.dtype,
             execution,
@@ -117,7 +117,10 @@ class Loader:
             final_norm=self.vector("final_layer.norm.weight", device, self.dtype),
             video_out=self.linear("final_layer.video_out", device, torch.float32),
             audio_out=self.linear("final_layer.audio_out", device, torch.float32),
-        ).eval()
+        )
+        if backend.triton:
+            model.compile_kernels()
+        return model.eval()
 
     def block(self, name: str, device: torch.device) -> BlockWeights:
         return BlockWeights(

@@ -124,6 +124,19 @@ class Transformer(nn.Module):
         return out
 
     @torch.no_grad()
+    def compile_kernels(self) -> None:
+        """Compile a step's kernels together, which is several times quicker than meeting them one by one."""
+        from h3q.kernels.triton.launch import compiling_side_by_side
+
+        rows = torch.zeros(16, dtype=torch.int32, device=self.device)
+        modulation = rows.new_zeros((1, 6, self.architecture.hidden_size), dtype=self.dtype)
+        with compiling_side_by_side():
+            x = self._refine(self.condition_proj(modulation.new_zeros((1, len(rows), self.architecture.text_dim))))
+            self.video_patch_proj(rows.new_zeros((1, self.video_patch_proj.shape[1]), dtype=torch.float32))
+            layout = self._layout(rows.new_zeros((len(rows), 3), dtype=torch.float32), 1)
+            run_block_(x[0], next(iter(self.blocks)), modulation, rows, layout, self.execution)
+
+    @torch.no_grad()
     def prepare(self, timesteps: Tensor | Sequence[float]) -> None:
         """Work out AdaLN for every timestep of a schedule in one pass over its weights. It changes no result."""
         self.adaln.prepare(torch.as_tensor(timesteps).float().flatten().to(self.device))

@@ -1,5 +1,10 @@
 """Launching a kernel under the floating-point rules that make it agree with its twin."""
 
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,9 +15,40 @@ import triton.language as tl
 EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
+_held: ContextVar[dict[str, Callable[[], None]] | None] = ContextVar("held launches", default=None)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[grid](*args, **EXACT | options)
+    def run() -> None:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            kernel[grid](*args, **EXACT | options)
+
+    if (held := _held.get()) is None:
+        run()
+    else:
+        held.setdefault(f"{kernel.__name__} {options} {_dtypes(args)}", run)
+
+
+@contextmanager
+def compiling_side_by_side() -> Iterator[None]:
+    """Hold back the launches of a throwaway run, then make one of each kind at once, so that they compile together.
+
+    They run in no order, so the run's results are meaningless.
+    """
+    held: dict[str, Callable[[], None]] = {}
+    token = _held.set(held)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        list(pool.map(lambda run: run(), held.values()))
+
+
+def _dtypes(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return [_dtypes(part) for part in argument]
+    return getattr(getattr(argument, "base", argument), "dtype", type(argument))  # a descriptor has a base
 
 
 def unit_stride(x: torch.Tensor) -> torch.Tensor:
