@@ -11,8 +11,8 @@ from h3q.errors import H3QError
 if TYPE_CHECKING:
     from h3q.checkpoint.convert import quantize as quantize
     from h3q.checkpoint.summary import inspect as inspect
+    from h3q.formats.int8_linear import int8_linear as int8_linear
     from h3q.kernels.attention import attention as attention
-    from h3q.kernels.linear import int8_linear as int8_linear
     from h3q.model.budget import heads_per_group as heads_per_group
     from h3q.model.load import load_transformer as load_transformer
     from h3q.pipeline.generate import generate as generate
@@ -25,7 +25,7 @@ _HOMES = {
     "generate": "h3q.pipeline.generate",
     "heads_per_group": "h3q.model.budget",
     "inspect": "h3q.checkpoint.summary",
-    "int8_linear": "h3q.kernels.linear",
+    "int8_linear": "h3q.formats.int8_linear",
     "load_transformer": "h3q.model.load",
     "quantize": "h3q.checkpoint.convert",
     "validate": "h3q.validation.run",

@@ -63,7 +63,7 @@ def kitchen_linear(layer: Linear) -> Callable[..., Tensor]:
 def kitchen_block(
     work: Workload, w: BlockWeights, attention: Callable[..., Tensor] = exact_attention
 ) -> Callable[[Tensor], Tensor]:
-    """The operations of ComfyUI's block, by default with the same exact attention as ours. It updates its input in place."""
+    """The operations of ComfyUI's block, by default with our exact attention. It updates its input in place."""
     qkv_proj, out_proj, fc1, fc2 = (kitchen_linear(layer) for layer in (w.qkv_proj, w.out_proj, w.fc1, w.fc2))
     shift1, scale1, gate1, shift2, scale2, gate2 = work.modulation().unbind(1)
     cos, sin = work.layout().rotary

@@ -11,10 +11,10 @@ from h3q.bench.kernels import kernels
 from h3q.bench.timing import Race, race, relative_error
 from h3q.bench.workload import Workload
 from h3q.checkpoint.synthetic import random_checkpoint
+from h3q.formats.int8_linear import int8_linear
 from h3q.formats.layout import WRITABLE
 from h3q.kernels.attention import KINDS, tiled_attention
 from h3q.kernels.attention import attention as h3q_attention
-from h3q.kernels.linear import int8_linear
 from h3q.model.block import BlockWeights, Execution, run_block_
 from h3q.model.load import Loader
 

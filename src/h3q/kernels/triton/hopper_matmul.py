@@ -48,7 +48,7 @@ def matmul(a: Tensor, b: Tensor, epilogue: Epilogue, swiglu: bool) -> None:
 
 
 def probe(device: torch.device) -> None:
-    """Raise unless a small product compiles and comes out exact. Gluon is experimental, and changes between releases."""
+    """Raise unless a small product compiles and comes out exact. Gluon changes between Triton's releases."""
     a = (torch.arange(256 * 1024, device=device) % 251 - 125).to(torch.int8).view(256, 1024)
     out = torch.empty((256, 256), dtype=torch.float32, device=device)
     matmul(a, a[None], Epilogue((None, None, 0, None), (out, 256, None, 0, None)), swiglu=False)
