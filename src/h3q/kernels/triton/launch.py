@@ -26,7 +26,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     if (held := _held.get()) is None:
         run()
     else:
-        held.setdefault(f"{kernel.__name__} {options} {_dtypes(args)}", run)
+        held.setdefault(f"{kernel.cache_key} {options} {_dtypes(args)}", run)
 
 
 @contextmanager
@@ -42,7 +42,10 @@ def compiling_side_by_side() -> Iterator[None]:
     finally:
         _held.reset(token)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        list(pool.map(lambda run: run(), held.values()))
+        runs = {pool.submit(run): run for run in held.values()}
+    for future, run in runs.items():
+        if future.exception():  # some Pythons' parsers fail when threads interleave; a real fault fails again here
+            run()
 
 
 def _dtypes(argument: Any) -> Any:
