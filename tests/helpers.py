@@ -208,3 +208,35 @@ def write_with_kitchen(source, target, name):
             tensors |= {layer + suffix: t for suffix, t in kitchen_tensors(tensors[key], name)[0].items()}
 
     return edited(source, target, convert)
+
+
+def decoded(video_vae, latents, frames, device="cpu", placement=(0, 0), tiles_at_once=1):
+    from h3q.model.stream import Placement, Stream
+    from h3q.parts import video_decoder
+
+    blocks = Stream(video_decoder.block_units(video_vae), torch.empty(0, device=device).device, Placement(*placement))
+    return torch.cat(list(video_decoder.decode_video(video_vae, blocks, latents, frames, tiles_at_once)))
+
+
+def write_media(path, seconds=2, fps=24, layout="stereo", rate=32000, rotation=0):
+    """Frames of 64x32 that brighten with time and have a red top left corner, and a 440 Hz tone."""
+    import av
+    import numpy as np
+
+    with av.open(path, "w", "matroska" if path.suffix == ".mka" else None) as file:
+        video = file.add_stream("libx264", rate=fps, width=64, height=32, options={"crf": "0"}) if fps else None
+        audio = file.add_stream("pcm_s16le", rate=rate, layout=layout) if layout else None
+        if video:
+            if rotation:
+                video.set_display_rotation(rotation)
+            for i in range(round(seconds * fps)):
+                pixels = np.full((32, 64, 3), round(100 * i / fps % 250), np.uint8)
+                pixels[:8, :8] = 255, 0, 0
+                file.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            file.mux(video.encode())
+        if audio:
+            tone = (8000 * np.sin(2 * np.pi * 440 * np.arange(round(seconds * rate)) / rate)).astype(np.int16)
+            frame = av.AudioFrame.from_ndarray(tone.repeat(audio.channels)[None], format="s16", layout=layout)
+            frame.sample_rate, frame.pts = rate, 0
+            file.mux([*audio.encode(frame), *audio.encode()])
+    return path

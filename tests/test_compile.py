@@ -34,11 +34,11 @@ def real_width_model(quantize, **execution):
     def blank(self, device="cpu"):
         return torch.empty(self.shape, dtype=torch_dtype(self.dtype))
 
-    def blank_layer(checkpoint, layer, weight, fmt):
+    def blank_layer(path, layer, weight, fmt):
         slots = fmt.written(*weight.shape).items()
         return {name: torch.empty(slot.shapes[0], dtype=torch_dtype(slot.dtypes[0])) for name, slot in slots}
 
-    with mock.patch.object(synthetic._Random, "load", blank), mock.patch("h3q.model.load.encode_weight", blank_layer):
+    with mock.patch.object(synthetic._Random, "load", blank), mock.patch("h3q.model.units.encode_weight", blank_layer):
         return Loader.plan(synthetic.random_checkpoint(arch), quantize=quantize).transformer(
             CPU, Execution(**execution)
         )

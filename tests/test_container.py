@@ -93,7 +93,8 @@ BAD_FILES = {
 
 def commands(path, cause, model_folder, tmp_path):
     yield "quantize", path, tmp_path / "out.safetensors"
-    yield "validate", path
+    if "VAE" not in cause:
+        yield "validate", path
     if "MiniMax-H3" not in cause and ", not" not in cause:  # inspect names any component
         yield "inspect", path
     yield "generate", "--model", model_folder, "--diffusion-model", path, "-p", "x", "-o", tmp_path / "out.mp4"

@@ -10,10 +10,10 @@ import torch
 from diffusers import ModularPipeline
 
 import h3q
-from h3q.pipeline import vae
+from h3q.parts import vae
 from h3q.pipeline.mp4 import write_mp4
 from h3q.pipeline.request import make_request
-from helpers import edited, error
+from helpers import decoded, edited, error
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SMALL = {"width": 64, "height": 32, "progress": False}
@@ -50,9 +50,9 @@ def test_matches_diffusers_from_prompt_to_pixels(pipe, model_folder, tmp_path):
     latents = h3q.generate("A kettle.", tmp_path / "a.mp4", model=model_folder, **options, **SMALL).latents
     assert error(latents.video, expected["latents"]) < 1e-5
     assert error(latents.audio, expected["audio_latents"]) < 1e-5
-    frames = vae.decode_video(vae.open_video_vae(model_folder / "vae", cpu), latents.video, 124, cpu)
+    frames = decoded(vae.open_video_vae(*[model_folder / "vae"] * 2, cpu), latents.video, 124)
     assert (frames - 255 * expected["videos"][0].permute(0, 2, 3, 1)).abs().max() < 0.51
-    sound = vae.decode_audio(vae.open_audio_vae(model_folder / "audio_vae"), latents.audio, cpu)
+    sound = vae.decode_audio(vae.open_audio_vae(*[model_folder / "audio_vae"] * 2), latents.audio, cpu)
     assert error(sound, expected["audio"][0]) < 1e-4
 
 
@@ -102,13 +102,19 @@ def test_the_command_rounds_up_and_runs_n_evaluations(cli, model_folder, tmp_pat
 
 @pytest.mark.parametrize(("seconds", "frames"), [(0.01, 5), (22 / 24, 22), (1, 39), (5, 124), (15, 362)])
 def test_seconds_round_up_to_the_frame_grid(seconds, frames):
-    assert make_request("x", 32, 32, None, seconds, 1, 0).frames == frames
+    assert make_request(32, 32, seconds=seconds).frames == frames
 
 
 def test_colours_and_channels_survive_the_mp4(tmp_path):
     colours = torch.tensor([[200, 30, 30], [30, 200, 30], [30, 30, 200], [0, 0, 0], [255, 255, 255]], dtype=torch.uint8)
     tone = 0.5 * torch.sin(torch.arange(6400) / 10)
-    write_mp4(tmp_path / "a.mp4", colours[:, None, None].repeat(1, 32, 32, 1), torch.stack((tone, 0 * tone)), 32000)
+    write_mp4(
+        tmp_path / "a.mp4",
+        colours[:, None, None].repeat(1, 32, 32, 1).split(2),
+        (5, 32, 32),
+        torch.stack((tone, 0 * tone)),
+        32000,
+    )
     frames, sound = read_mp4(tmp_path / "a.mp4")
     assert np.abs(frames[:, 16, 16].astype(int) - colours.numpy()).max() <= 3
     assert error(torch.from_numpy(sound[0, :6400]), tone) < 0.1
@@ -158,13 +164,12 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
     [
         (f"transformer/{WEIGHTS}", poison("transformer_blocks.1.norm2.weight"), "step 1 of 2 gave NaN"),
         (f"transformer/{WEIGHTS}", poison("audio_proj_out.bias"), "step 1 of 2 gave NaN or infinity in the audio"),
-        (f"vae/{WEIGHTS}", poison("decoder.proj_in.bias"), "vae gave NaN"),
         (f"vae/{WEIGHTS}", drop("decoder.proj_in.bias"), r"decoder\.proj_in\.bias: missing"),
         (f"audio_vae/{WEIGHTS}", lambda path: path.unlink(), "audio_vae holds no safetensors"),
         ("text_encoder/model.safetensors", poison("model.language_model.layers.3.mlp.up_proj.weight"), "encoder gave"),
         ("text_encoder/model.safetensors", drop("model.language_model.layers.49.mlp.up_proj.weight"), "49.*missing"),
         ("tokenizer/tokenizer.json", lambda path: path.unlink(), "tokenizer can't be used"),
-        ("scheduler", shutil.rmtree, "has no scheduler folder"),
+        ("vae", shutil.rmtree, "has no vae folder"),
     ],
 )
 def test_a_damaged_part_is_named_and_nothing_is_written(model_folder, tmp_path, file, damage, cause):

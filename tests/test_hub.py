@@ -17,7 +17,6 @@ COMMIT = "a" * 40
 def hub(model_folder, tmp_path, monkeypatch):
     """Serves the miniature as owner/h3, with the text encoder's unused tensors in a shard of their own."""
     repo = shutil.copytree(model_folder, tmp_path / "repo")
-    shutil.copytree(repo / "transformer", repo / "transformer_ref")
     tensors = load_file(model_folder / "text_encoder" / "model.safetensors")
     (repo / "text_encoder" / "model.safetensors").unlink()
     shards = {
@@ -72,7 +71,7 @@ def generate(cli, tmp_path, *arguments):
 def test_only_the_needed_files_are_fetched_and_the_cache_works_offline(cli, hub, int8_file, tmp_path, monkeypatch):
     status, _, err = generate(cli, tmp_path, "--model", "owner/h3", "--diffusion-model", int8_file)
     assert status == 0, err
-    assert "MB from owner/h3: tokenizer" in err
+    assert "MB from owner/h3: text_encoder" in err
     assert {name for name in hub if name.endswith(".safetensors")} == {
         "text_encoder/head.safetensors",
         "vae/diffusion_pytorch_model.safetensors",

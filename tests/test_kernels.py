@@ -128,17 +128,20 @@ def random_operand(kind, *shape):
     ],
 )
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 6, 24), (130, 320, 384), (2200, 144, 77)])
-@pytest.mark.parametrize("epilogue", ["bias", "swiglu", "residual", "heads"])
+@pytest.mark.parametrize(
+    "epilogue", ["bias", "swiglu", "residual", "heads", "swiglu and addend", "residual and addend"]
+)
 def test_matmul(kernels, kind, dtype, tolerance, m, n, k, epilogue):
     x, w = random_operand(kind, m, k), random_operand(kind, n, k)
     if epilogue == "heads":
         w = Operand(*(part if part is None else part[:, 1:3] for part in random_operand(kind, 3, 4, n // 2, k)))
     stream, gate, index = torch.randn(m, n).to(dtype), torch.randn(3, 6, n).to(dtype)[:, 2], torch.randint(3, (m,))
     bias = torch.randn(n).to(dtype) if epilogue == "bias" else None
+    addend = torch.randn(m, n).to(dtype) if "addend" in epilogue else None
 
     def run(function):
-        residual = Residual(stream.clone(), gate, index.int()) if epilogue == "residual" else None
-        return function(x, w, dtype, bias=bias, swiglu=epilogue == "swiglu", residual=residual)
+        residual = Residual(stream.clone(), gate, index.int()) if "residual" in epilogue else None
+        return function(x, w, dtype, bias=bias, addend=addend, swiglu="swiglu" in epilogue, residual=residual)
 
     actual, expected = run(matmul), run(matmul_torch)
     assert actual.shape == expected.shape

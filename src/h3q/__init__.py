@@ -15,13 +15,17 @@ if TYPE_CHECKING:
     from h3q.kernels.attention import attention as attention
     from h3q.model.budget import heads_per_group as heads_per_group
     from h3q.model.load import load_transformer as load_transformer
+    from h3q.pipeline.decode import decode as decode
+    from h3q.pipeline.generate import Pipeline as Pipeline
     from h3q.pipeline.generate import generate as generate
     from h3q.validation.run import validate as validate
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Pipeline": "h3q.pipeline.generate",
     "attention": "h3q.kernels.attention",
+    "decode": "h3q.pipeline.decode",
     "generate": "h3q.pipeline.generate",
     "heads_per_group": "h3q.model.budget",
     "inspect": "h3q.checkpoint.summary",

@@ -38,7 +38,7 @@ def kernels(work: Workload) -> Iterator[Race]:
         ("fc1, SwiGLU", w.fc1, partial(matmul, swiglu=True)),
         ("fc2, gated residual", w.fc2, partial(matmul, residual=residual)),
     ):
-        run = partial(product, encode(inputs[layer], layer.encoding), layer.operand(x.dtype), x.dtype)
+        run = partial(product, encode(inputs[layer], layer.encoding), layer.product(x.dtype).weight, x.dtype)
         operations[name] = run, 2 * tokens * layer.shape[0] * layer.shape[1]
     traffic: dict[str, tuple[Callable[[], object], int]] = {
         "norm, rotate, quantize": (partial(encode, x, w.fc1.encoding, norm=norm), 3 * x.numel()),

@@ -120,7 +120,9 @@ def step(work: Workload) -> Iterator[Race]:
         model.execution = Execution(attention=kind)
         contenders = {
             "the whole transformer": partial(model, **inputs),
-            f"one block, {count} times": partial(blocks_alone, our_block(work, model.blocks[0], model.execution)),
+            f"one block, {count} times": partial(
+                blocks_alone, our_block(work, next(iter(model.blocks)), model.execution)
+            ),
         }
         results = race(contenders, work.device, min(work.rounds, 2))
         yield Race(f"One step: INT8, {kind} attention", list(results.values()), list(results)[-1])

@@ -28,7 +28,7 @@ class Workload:
 
     def block_weights(self, quantize: str | None) -> BlockWeights:
         checkpoint = random_checkpoint(replace(self.architecture, num_layers=1))
-        return Loader.plan(checkpoint, quantize=quantize).block("blocks.0", self.device)
+        return Loader.plan(checkpoint, quantize=quantize).block("blocks.0", self.device).load(self.device)
 
     @property
     def segments(self) -> list[tuple[slice, int]]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 TRANSFORMER = "transformer"
+OTHER_PARTS = ("text encoder", "video VAE", "audio VAE")
 PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "transformer.", "model.")
 
 _SIGNS = {

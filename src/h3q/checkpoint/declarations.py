@@ -1,5 +1,6 @@
 """Which layers a file says are quantized, by marker tensors, in its header, or in the legacy FP8 form."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +45,10 @@ class Declarations:
             raise H3QError(f"its marker {cause}") from None
 
 
-def read_declarations(tensors: dict[str, Stored], metadata: dict[str, str]) -> Declarations:
+def read_declarations(
+    tensors: dict[str, Stored], metadata: dict[str, str], rename: Callable[[str], list[str]] | None = None
+) -> Declarations:
+    """``rename`` gives a declared layer's names in ``tensors``; by default it drops a transformer's prefix."""
     found = Declarations({name: tensor for name, tensor in tensors.items() if not name.endswith(f".{MARKER}")})
     found.markers = {name.removesuffix(f".{MARKER}"): tensors[name] for name in tensors if name not in found.tensors}
     if HEADER_KEY in metadata:
@@ -52,7 +56,8 @@ def read_declarations(tensors: dict[str, Stored], metadata: dict[str, str]) -> D
         try:
             for layer, fields in parse_object(metadata[HEADER_KEY])["layers"].items():
                 prefix = next((prefix for prefix in PREFIXES if prefix and layer.startswith(prefix)), "")
-                found.markers[layer.removeprefix(prefix)] = fields  # the header overrides a marker tensor
+                for name in rename(layer) if rename else [layer.removeprefix(prefix)]:
+                    found.markers[name] = fields  # the header overrides a marker tensor
         except (ValueError, KeyError, AttributeError):
             found.problems[HEADER_KEY] = "is not a JSON object with a table of layers"
     elif flag := found.tensors.pop(_LEGACY_FLAG, None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -53,6 +54,10 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return next(name for name in DTYPES if torch_dtype(name) == dtype)
+
+
 class Source(Protocol):
     def read_into(self, offset: int, buffer: memoryview) -> None: ...
 
@@ -80,13 +85,19 @@ class OpenFile:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         try:
-            with self._lock:
-                self._file.seek(offset)
-                whole = self._file.readinto(buffer) == len(buffer)
+            while len(buffer) and (count := self._read_some(offset, buffer)):
+                offset, buffer = offset + count, buffer[count:]
         except OSError as error:
             raise H3QError(f"{self.path} can't be read: {error.strerror}. Check its disk.") from error
-        if not whole or self._state() != self._opened_as:
+        if len(buffer) or self._state() != self._opened_as:
             raise H3QError(f"{self.path} changed while it was in use. Let whatever writes it finish, then start again.")
+
+    def _read_some(self, offset: int, buffer: memoryview) -> int:
+        if sys.platform != "win32":  # threads can read at once
+            return os.preadv(self._file.fileno(), [buffer[: 2**30]], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(buffer)
 
     def read(self, offset: int, size: int) -> bytes:
         buffer = bytearray(min(size, self.size - offset))

@@ -3,15 +3,17 @@
 from collections import Counter
 from typing import Any
 
-from h3q.checkpoint.component import TRANSFORMER, identify
+from h3q.checkpoint.component import OTHER_PARTS, TRANSFORMER, identify
 from h3q.checkpoint.container import read_container
+from h3q.checkpoint.declarations import read_declarations
 from h3q.checkpoint.hosts import host_support
 from h3q.checkpoint.source import PathLike, locate, open_checkpoint
 from h3q.checkpoint.survey import survey
+from h3q.errors import H3QError
 
 
 def inspect(path: PathLike) -> dict[str, Any]:
-    """The component and its sizes and, for a transformer, its variant, architecture and formats. Ready for JSON."""
+    """The component and its sizes and formats and, for a transformer, its variant and architecture. Ready for JSON."""
     container = read_container(located := locate(path))
     by_dtype: Counter[str] = Counter()
     for tensor in container.tensors.values():
@@ -35,4 +37,13 @@ def inspect(path: PathLike) -> dict[str, Any]:
             "loads_in": host_support(checkpoint, found),
             "faults": [str(finding) for finding in found.findings],
         }
+    elif summary["component"] in OTHER_PARTS:
+        declared = read_declarations(container.tensors, container.metadata, lambda layer: [layer])
+        names, summary["faults"] = Counter[str](), []
+        for layer in declared.markers:
+            try:
+                names.update(fmt.name for fmt in filter(None, [declared.format_of(layer)]))
+            except H3QError as error:
+                summary["faults"].append(f"{layer}: {error}")
+        summary["formats"] = dict(names.most_common())
     return summary | {"metadata": container.metadata}

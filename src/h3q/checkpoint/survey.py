@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from h3q.checkpoint.declarations import Declarations, read_declarations
@@ -49,11 +51,24 @@ class Survey:
     def quantized(self) -> dict[str, Format]:
         return {name: layer.format for name, layer in self.layers.items() if layer.format}
 
+    def sound(self, path: Path) -> dict[str, Layer]:
+        if self.findings:
+            faults = listing([str(finding) for finding in self.findings], separator="; ")
+            raise H3QError(f"{path} is faulty. {faults}. `h3q validate` says more; download or make it again.")
+        return self.layers
+
 
 def survey(checkpoint: Checkpoint) -> Survey:
-    declared = read_declarations(checkpoint.tensors, checkpoint.metadata)
+    arch = checkpoint.architecture
+    return survey_tensors(
+        read_declarations(checkpoint.tensors, checkpoint.metadata), arch.linears(), arch.other_tensors()
+    )
+
+
+def survey_tensors(declared: Declarations, linears: Mapping[str, Shape], other_tensors: Mapping[str, Shape]) -> Survey:
+    """Only ``linears`` may be quantized."""
     result = Survey(declared, findings=[Finding(*problem) for problem in declared.problems.items()])
-    unclaimed, linears = dict(declared.tensors), checkpoint.architecture.linears()
+    unclaimed, others = dict(declared.tensors), dict(other_tensors)
     undeclarable = set()
 
     def claim(name: str, slot: Slot) -> Stored | None:
@@ -65,7 +80,6 @@ def survey(checkpoint: Checkpoint) -> Survey:
             result.findings.append(Finding(name, f"is {tensor}, not {dtype} {list(slot.shapes[0])}"))
         return tensor
 
-    others = checkpoint.architecture.other_tensors()
     for name, shape in linears.items():
         faults = len(result.findings)
         bias = claim(f"{name}.bias", Slot(FLOATS, (others.pop(f"{name}.bias"),))) if f"{name}.bias" in others else None
@@ -95,8 +109,4 @@ def survey(checkpoint: Checkpoint) -> Survey:
 
 def sound_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
     """Every linear layer, or an error that names the faulty tensors."""
-    result = survey(checkpoint)
-    if result.findings:
-        faults = listing([str(finding) for finding in result.findings], separator="; ")
-        raise H3QError(f"{checkpoint.path} is faulty. {faults}. `h3q validate` says more; download or make it again.")
-    return result.layers
+    return survey(checkpoint).sound(checkpoint.path)

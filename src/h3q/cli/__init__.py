@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import signal
 import sys
 from typing import Annotated
@@ -19,6 +20,7 @@ for command in (
     checkpoints.validate,
     checkpoints.inspect,
     clips.generate,
+    clips.decode,
     proofs.demo,
     proofs.bench,
 ):
@@ -51,6 +53,8 @@ def main() -> None:
     # Importing PyTorch makes many lasting objects. Not walking them over and over saves most of a second.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    if sys.platform == "linux":  # keeps PyTorch's reserved memory close to what it has handed out
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     try:
         app(prog_name="h3q")
     except H3QError as error:

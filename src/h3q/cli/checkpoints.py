@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import h3q
-from h3q.cli.options import Device, Force, QkvOrder
+from h3q.cli.options import Device, Force, Loras, QkvOrder, Unpruned, parse_loras
 from h3q.errors import H3QError, listing, printable
 from h3q.formats.layout import WRITABLE
 from h3q.report import size_text
@@ -19,17 +19,32 @@ _Keep = Annotated[
 
 
 def quantize(
-    src: Annotated[Path, Argument(help="A BF16 ComfyUI file, the official shards, or a diffusers folder.")],
+    src: Annotated[
+        Path, Argument(help="A BF16 ComfyUI file, the official shards, or a diffusers folder; or the text encoder.")
+    ],
     dst: Annotated[Path, Argument(help="The safetensors file to write.")],
     format: Annotated[str, Option(help=f"One of {', '.join(WRITABLE)}.")] = "int8",
     prune: Annotated[bool, Option("--prune", help="Replace AdaLN's weights by a small curve table.")] = False,
     keep: _Keep = None,
+    lora: Loras = None,
+    unpruned: Unpruned = None,
     qkv_order: QkvOrder = None,
     device: Device = None,
     force: Force = False,
 ) -> None:
     """Write a quantized checkpoint that ComfyUI loads."""
-    h3q.quantize(src, dst, format=format, prune=prune, keep=keep or (), qkv_order=qkv_order, device=device, force=force)
+    h3q.quantize(
+        src,
+        dst,
+        format=format,
+        prune=prune,
+        keep=keep or (),
+        loras=parse_loras(lora),
+        unpruned=unpruned,
+        qkv_order=qkv_order,
+        device=device,
+        force=force,
+    )
 
 
 def validate(
@@ -43,6 +58,7 @@ def validate(
     comfy_root: Annotated[Path | None, Option(help="A ComfyUI folder that must detect and load it.")] = None,
     comfy_python: Annotated[Path | None, Option(help="The Python that runs that ComfyUI.")] = None,
     keep: _Keep = None,
+    model: Annotated[Path | None, Option(help="A diffusers folder with a text encoder's or VAE's sizes.")] = None,
     qkv_order: QkvOrder = None,
     device: Device = None,
     force: Force = False,
@@ -56,6 +72,7 @@ def validate(
         src=src,
         format=format,
         keep=keep or (),
+        model=model,
         qkv_order=qkv_order,
         sha256=sha256,
         execute=execute,

@@ -11,8 +11,9 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
+from h3q.parts.tokenizer import SPECIAL_TOKENS, VISION_TOKENS, make_processor
+
 TEXT_DIM = 32
-_QWEN_TOKENS = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
 
 def build_miniature(folder: Path, seed: int = 0) -> None:
@@ -24,10 +25,11 @@ def build_miniature(folder: Path, seed: int = 0) -> None:
             "vae": _video_vae(),
             "audio_vae": _audio_vae(),
             "text_encoder": _text_encoder(tokenizer),
+            "transformer_ref": _transformer(),
         }
     parts = models | {
         "tokenizer": tokenizer,
-        "processor": _processor(tokenizer),
+        "processor": make_processor(tokenizer),
         "scheduler": diffusers.MiniMaxH3Scheduler(shift=12.0),
         "audio_scheduler": diffusers.MiniMaxH3Scheduler(shift=3.0),
     }
@@ -92,21 +94,13 @@ def _audio_vae() -> Any:
 
 def _tokenizer() -> Any:
     """One token for each byte."""
-    vocabulary = {token: i for i, token in enumerate([*sorted(ByteLevel.alphabet()), *_QWEN_TOKENS])}
-    return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=_QWEN_TOKENS[1:])
-
-
-def _processor(tokenizer: Any) -> Any:
-    pictures = {"patch_size": 16, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    return transformers.Qwen3VLProcessor(
-        image_processor=transformers.Qwen2VLImageProcessor(**pictures),
-        video_processor=transformers.Qwen3VLVideoProcessor(**pictures),
-        tokenizer=tokenizer,
-    )
+    special = [*VISION_TOKENS, *SPECIAL_TOKENS]
+    vocabulary = {token: i for i, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>", *special])}
+    return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=special)
 
 
 def _text_encoder(tokenizer: Any) -> Any:
-    start, end, image, video = tokenizer.convert_tokens_to_ids(_QWEN_TOKENS[1:])
+    start, end, image, video = tokenizer.convert_tokens_to_ids(list(VISION_TOKENS))
     config = transformers.Qwen3VLConfig(
         text_config={
             "vocab_size": len(tokenizer),

@@ -30,7 +30,7 @@ class Operand(NamedTuple):
 
 
 def encode(x: Tensor, encoding: Encoding | None, *, norm: Norm | None = None, swiglu: bool = False) -> Operand:
-    """Encode ``[rows, width]`` in one pass, after a norm or SwiGLU whose result is rounded to x's dtype."""
+    """Encode ``[rows, width]`` in one pass, after a norm or SwiGLU whose result is rounded as if it were stored."""
     if (encoding or norm or swiglu) and x.numel() and backend_for(x.device).triton:
         from h3q.kernels.triton import encode as kernel
 

@@ -19,19 +19,20 @@ def matmul(
     dtype: torch.dtype,
     *,
     bias: Tensor | None = None,
+    addend: Tensor | None = None,
     swiglu: bool = False,
     residual: Residual | None = None,
 ) -> Tensor:
-    """``x @ w.T`` rounded to ``dtype``, then the epilogue.
+    """``x @ w.T + bias + addend`` rounded to ``dtype``, then the epilogue. ``addend`` is a contiguous ``[M, N]``.
 
-    ``w`` is ``[N, K]``, or ``[parts, heads, head_dim, K]`` for a slice of heads out of each part of a stacked weight,
-    which takes no bias. Neither that slice nor a split of the rows at multiples of ``ROW_TILE`` changes any bit.
+    ``w`` is ``[N, K]``, or ``[parts, heads, head_dim, K]`` for a slice of heads out of each part of a stacked weight.
+    Neither that slice nor a split of the rows at multiples of ``ROW_TILE`` changes any bit of the result.
     """
     if x.values.numel() and w.values.numel() and backend_for(x.values.device).triton:
         from h3q.kernels.triton import matmul as kernel
 
-        return kernel.matmul(x, w, dtype, bias=bias, swiglu=swiglu, residual=residual)
-    return matmul_torch(x, w, dtype, bias=bias, swiglu=swiglu, residual=residual)
+        return kernel.matmul(x, w, dtype, bias=bias, addend=addend, swiglu=swiglu, residual=residual)
+    return matmul_torch(x, w, dtype, bias=bias, addend=addend, swiglu=swiglu, residual=residual)
 
 
 def matmul_torch(
@@ -40,6 +41,7 @@ def matmul_torch(
     dtype: torch.dtype,
     *,
     bias: Tensor | None = None,
+    addend: Tensor | None = None,
     swiglu: bool = False,
     residual: Residual | None = None,
 ) -> Tensor:
@@ -50,7 +52,8 @@ def matmul_torch(
             y = _float_product(x.values[rows], w.values, bias)
         else:
             y = _code_product(x.values[rows], w.values) * (x.scale[rows, None] * w.scale.flatten())
-            y = (y if bias is None else y + bias.float()).to(dtype)
+            y = y if bias is None else y + bias.float()
+        y = (y if addend is None else y.float() + addend[rows]).to(dtype)
         y = steps.swiglu(y) if swiglu else y
         if residual:
             steps.add_gated(y, Residual(out[rows], residual.gate, residual.entry[rows]))
@@ -71,6 +74,9 @@ def _code_product(x: Tensor, w: Tensor) -> Tensor:
 
 def _float_product(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """A library picks the order of its sums by shape, so it only sees shapes that no chunk budget changes."""
+    bias = None if bias is None else bias.to(x.dtype)
     if w.ndim == 4:
-        return torch.cat([F.linear(x, head) for part in w for head in part], dim=1)
-    return torch.cat([F.linear(tile, w, None if bias is None else bias.to(x.dtype)) for tile in x.split(ROW_TILE)])
+        heads = [head for part in w for head in part]
+        biases = [None] * len(heads) if bias is None else bias.chunk(len(heads))
+        return torch.cat([F.linear(x, *pair) for pair in zip(heads, biases, strict=True)], dim=1)
+    return torch.cat([F.linear(tile, w, bias) for tile in x.split(ROW_TILE)])

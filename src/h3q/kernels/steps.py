@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 class Norm(NamedTuple):
-    """``x / rms(x) * gain[entry] + shift[entry]``."""
+    """``x / rms(x) * gain[entry] + shift[entry]``, in the dtype of ``shift``."""
 
     gain: Tensor  # [entries, width], FP32
     shift: Tensor  # [entries, width]
@@ -69,7 +69,7 @@ def divided(x: Tensor, divisor: float) -> Tensor:
 
 
 def modulated_norm(x: Tensor, norm: Norm) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = norm.shift.new_empty(x.shape)
     for rows in row_batches(x):
         index = norm.entry[rows]
         out[rows] = rms_norm(x[rows], norm.gain[index], norm.eps) + norm.shift[index]

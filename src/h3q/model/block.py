@@ -10,11 +10,11 @@ from h3q.kernels import steps
 from h3q.kernels.attention import check_kind, exact_attention
 from h3q.kernels.attention8 import int8_attention
 from h3q.kernels.encode import Operand, encode
-from h3q.kernels.matmul import ROW_TILE, matmul
+from h3q.kernels.matmul import ROW_TILE
 from h3q.kernels.rope import NormRope, Rotary, norm_rope_, norm_rope_torch_
 from h3q.kernels.steps import Norm, Residual, spans
 from h3q.model.budget import DEFAULT_BUDGET, check_budget, heads_per_group, rows_per_chunk
-from h3q.model.linear import Linear
+from h3q.model.linear import Linear, Product
 
 
 @dataclass(eq=False, repr=False)
@@ -64,25 +64,27 @@ def run_block_(
 
     Args:
         x: ``[rows, hidden]``, contiguous.
-        modulation: ``[entries, 6, hidden]``: shift, scale and gate for attention, then for the MLP.
+        modulation: ``[entries, 6, hidden]``: shift, scale and gate for attention, then for the MLP. Its dtype is that
+            of every activation but x.
         index: ``[rows]``, int32: each row's entry of ``modulation``.
     """
-    w, fuse = weights, execution.fuse
+    w, fuse, dtype = weights, execution.fuse, modulation.dtype
     shift1, scale1, gate1, shift2, scale2, gate2 = modulation.unbind(1)
 
     def chunks(widest_row_bytes: int) -> Iterator[slice]:
         return spans(len(x), rows_per_chunk(execution.attn_chunk_budget, len(x), widest_row_bytes, ROW_TILE))
 
     attended = _attention(x, w, Norm.modulated(w.norm1, shift1, scale1, index, w.norm_eps), layout, execution)
-    out_proj = w.out_proj.operand(x.dtype)
-    for rows in chunks(w.out_proj.shape[1] * out_proj.values.element_size()):
+    out_proj = w.out_proj.product(dtype)
+    for rows in chunks(w.out_proj.shape[1] * out_proj.weight.values.element_size()):
         _add_product(encode(attended[rows], w.out_proj.encoding), out_proj, Residual(x[rows], gate1, index[rows]), fuse)
     del attended, out_proj
 
     norm = Norm.modulated(w.norm2, shift2, scale2, index, w.norm_eps)
-    fc1, fc2 = w.fc1.operand(x.dtype), w.fc2.operand(x.dtype)
-    for rows in chunks((w.fc2.shape[1] if fuse else w.fc1.shape[0]) * x.element_size()):
-        h = matmul(_normed_input(x[rows], norm.rows(rows), w.fc1, fuse), fc1, x.dtype, swiglu=fuse)
+    fc1, fc2 = w.fc1.product(dtype), w.fc2.product(dtype)
+    widest = w.fc2.shape[1] if fuse and fc1.lora_up is None else w.fc1.shape[0]
+    for rows in chunks(widest * dtype.itemsize):
+        h = fc1(_normed_input(x[rows], norm.rows(rows), w.fc1, fuse), swiglu=fuse)
         h = h if fuse else steps.swiglu(h)
         _add_product(encode(h, w.fc2.encoding), fc2, Residual(x[rows], gate2, index[rows]), fuse)
         del h
@@ -94,15 +96,12 @@ def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution
     head_dim, tokens = len(w.q_norm), len(x) // layout.batch
     heads = w.out_proj.shape[1] // head_dim
     h = _normed_input(x, norm, w.qkv_proj, execution.fuse)
-    values, scale = w.qkv_proj.operand(x.dtype)
-    values, scale = values.view(3, heads, head_dim, -1), None if scale is None else scale.view(3, heads, head_dim)
-
+    qkv_proj = w.qkv_proj.product(norm.shift.dtype)
     turn = NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary)
 
     def attend(group: slice, out: Tensor | None) -> Tensor:
         """``[batch, heads, tokens, head_dim]``, in ``out`` if there is one."""
-        weight = Operand(values[:, group], None if scale is None else scale[:, group])
-        qkv = matmul(h, weight, x.dtype).view(len(x), 3, -1, head_dim)
+        qkv = qkv_proj.heads(group, head_dim)(h).view(len(x), 3, -1, head_dim)
         q, k, v = qkv.unflatten(0, (layout.batch, tokens)).permute(2, 0, 3, 1, 4)
         if not execution.fuse:
             norm_rope_torch_(qkv, turn)
@@ -117,7 +116,7 @@ def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution
     if group_size == heads:
         attended = attend(slice(heads), None)
     else:
-        attended = x.new_empty((layout.batch, tokens, heads, head_dim)).transpose(1, 2)
+        attended = norm.shift.new_empty((layout.batch, tokens, heads, head_dim)).transpose(1, 2)
         for group in spans(heads, group_size):
             attend(group, attended[:, group])
     return attended.transpose(1, 2).reshape(len(x), -1)
@@ -134,8 +133,8 @@ def _normed_input(x: Tensor, norm: Norm, layer: Linear, fuse: bool) -> Operand:
     return encode(x, layer.encoding, norm=norm) if fuse else encode(steps.modulated_norm(x, norm), layer.encoding)
 
 
-def _add_product(x: Operand, weight: Operand, residual: Residual, fuse: bool) -> None:
+def _add_product(x: Operand, product: Product, residual: Residual, fuse: bool) -> None:
     if fuse:
-        matmul(x, weight, residual.stream.dtype, residual=residual)
+        product(x, residual=residual)
     else:
-        steps.add_gated(matmul(x, weight, residual.stream.dtype), residual)
+        steps.add_gated(product(x), residual)

@@ -1,6 +1,7 @@
-"""A linear layer that keeps its weight as the checkpoint stores it."""
+"""A linear layer that keeps its weight as the checkpoint stores it, with any LoRA beside it."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,14 +10,46 @@ from h3q.formats import codec
 from h3q.formats.layout import Format, Shape
 from h3q.kernels.encode import Encoding, Operand, encode
 from h3q.kernels.matmul import matmul
+from h3q.kernels.steps import Residual
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
+class Product(NamedTuple):
+    """A layer unpacked for inputs of one dtype."""
+
+    dtype: torch.dtype
+    weight: Operand
+    bias: Tensor | None
+    lora_down: Operand | None
+    lora_up: Tensor | None
+
+    def heads(self, group: slice, head_dim: int) -> "Product":
+        """The outputs for some heads of a stacked Q, K and V."""
+
+        def cut(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor.unflatten(0, (3, -1, head_dim))[:, group]
+
+        values, bias = cut(self.weight.values), cut(self.bias)
+        assert values is not None
+        weight = Operand(values, cut(self.weight.scale))
+        return self._replace(weight=weight, bias=None if bias is None else bias.flatten(), lora_up=cut(self.lora_up))
+
+    def __call__(self, x: Operand, *, swiglu: bool = False, residual: Residual | None = None) -> Tensor:
+        addend = None
+        if self.lora_down is not None and self.lora_up is not None:
+            addend = matmul(Operand(matmul(x, self.lora_down, self.dtype)), Operand(self.lora_up), self.dtype)
+        dtype = residual.stream.dtype if residual else self.dtype
+        return matmul(x, self.weight, dtype, bias=self.bias, addend=addend, swiglu=swiglu, residual=residual)
+
+
 class Linear(nn.Module):
-    """``tensors`` are those of ``fmt.slots``, or a float ``weight``, and perhaps a ``bias``."""
+    """``tensors`` are those of ``fmt.slots`` or a float ``weight``, and perhaps a ``bias`` and a LoRA's factors.
+
+    ``lora_down`` is encoded as the layer's input is, with ``lora_down_scale``; ``lora_up`` is a float.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], fmt: Format | None, shape: Shape) -> None:
         super().__init__()
@@ -30,20 +63,23 @@ class Linear(nn.Module):
 
     @property
     def encoding(self) -> Encoding | None:
-        """How the input must be quantized to multiply ``operand``."""
+        """How the input must be quantized."""
         return codec.activation_encoding(self.format, self.tensors["weight"].device) if self.format else None
 
-    def operand(self, dtype: torch.dtype) -> Operand:
-        """The weight as the matrix product takes it, for inputs of ``dtype``."""
+    def product(self, dtype: torch.dtype) -> Product:
+        t, encoding, down = self.tensors, self.encoding, None
         if self.format is None:
-            return Operand(self.tensors["weight"].to(dtype))
-        if self.encoding is None:
-            return Operand(codec.decode(self.tensors, self.format, self.shape, dtype))
-        return codec.operand(self.tensors, self.format, self.shape)
+            weight = Operand(t["weight"].to(dtype))
+        elif encoding is None:
+            weight = Operand(codec.decode(t, self.format, self.shape, dtype))
+        else:
+            weight = codec.operand(t, self.format, self.shape)
+        if "lora_down" in t:
+            down = Operand(t["lora_down"].view(encoding.dtype if encoding else dtype), t.get("lora_down_scale"))
+        return Product(dtype, weight, t.get("bias"), down, t.get("lora_up"))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = encode(x.reshape(-1, self.shape[1]), self.encoding)
-        y = matmul(rows, self.operand(x.dtype), x.dtype, bias=self.tensors.get("bias"))
+        y = self.product(x.dtype)(encode(x.reshape(-1, self.shape[1]), self.encoding))
         return y.view(*x.shape[:-1], self.shape[0])
 
     def extra_repr(self) -> str:

@@ -1,8 +1,9 @@
 """The H3 transformer, with the ``forward`` of diffusers' ``MiniMaxH3Transformer3DModel``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from h3q.kernels.steps import Norm, spans
 from h3q.model.adaln import AdaLN
 from h3q.model.block import BlockWeights, Execution, Layout, run_block_
 from h3q.model.linear import Linear
+from h3q.model.stream import Stream
 
 _HEAD_ROWS = 8192  # rows that the FP32 input and output layers hold at once
 
@@ -28,17 +30,19 @@ class Transformer(nn.Module):
     audio_patch_proj: Linear
     condition_proj: Linear
     inv_freq: Tensor
-    refiner: Sequence[BlockWeights]
+    refiner: Iterable[BlockWeights]
     refiner_norm: Tensor
     adaln: AdaLN
-    blocks: Sequence[BlockWeights]
+    blocks: Iterable[BlockWeights]  # a ModuleList if all are resident, and otherwise a Stream
     final_norm: Tensor
     video_out: Linear
     audio_out: Linear
+    fit: Callable[[Execution, int, int], Execution]  # lowers the chunk budget to what so many tokens have room for
 
     def __init__(self, architecture: Architecture, dtype: torch.dtype, execution: Execution, **parts: object) -> None:
         super().__init__()
         self.architecture, self.dtype, self.execution = architecture, dtype, execution
+        self._latest_text: tuple[Tensor, Tensor] | None = None
         self.config = _diffusers_config(architecture)
         for name, part in parts.items():
             setattr(self, name, part)
@@ -72,16 +76,19 @@ class Transformer(nn.Module):
         _check_stream("audio_hidden_states", audio_hidden_states, batch, audio_indices, self.audio_patch_proj, tokens)
         _check_stream("encoder_hidden_states", encoder_hidden_states, batch, text_indices, self.condition_proj, tokens)
 
+        execution = self.fit(self.execution, tokens, batch)
+        text = self._text(encoder_hidden_states.to(self.device, self.dtype))
+        *tables, final = self.adaln(timestep).to(self.dtype).split(MODALITIES * 6 * arch.hidden_size, dim=1)
         x = torch.zeros((batch, tokens, arch.hidden_size), dtype=self.dtype, device=self.device)
-        x[:, text_indices] = self._refine(self.condition_proj(encoder_hidden_states.to(self.device, self.dtype)))
+        x[:, text_indices] = text
         self._embed_(x, video_indices, self.video_patch_proj, hidden_states)
         self._embed_(x, audio_indices, self.audio_patch_proj, audio_hidden_states)
 
-        *tables, final = self.adaln(timestep).to(self.dtype).split(MODALITIES * 6 * arch.hidden_size, dim=1)
         index = (timestep_indices * MODALITIES + token_tags).int().repeat(batch)
         layout = self._layout(position_ids, batch)
         for weights, table in zip(self.blocks, tables, strict=True):
-            run_block_(x.flatten(0, 1), weights, table.reshape(-1, 6, arch.hidden_size), index, layout, self.execution)
+            run_block_(x.flatten(0, 1), weights, table.reshape(-1, 6, arch.hidden_size), index, layout, execution)
+        del weights  # it may hold a streaming slot
 
         shift, scale = final.chunk(2, dim=1)
         norm = Norm.modulated(self.final_norm, shift, scale, timestep_indices.int(), arch.final_norm_eps)
@@ -97,7 +104,15 @@ class Transformer(nn.Module):
         angles = (position_ids[:, :, None] * self.inv_freq).flatten(1).repeat(batch, 1)
         return Layout(Rotary(angles.cos(), angles.sin()), batch)
 
-    def _refine(self, text: Tensor) -> Tensor:
+    def _text(self, states: Tensor) -> Tensor:
+        """The same at every step, so a refiner that must be streamed runs once for each prompt."""
+        if not isinstance(self.refiner, Stream):
+            return self._refine(self.condition_proj(states), self.refiner)
+        if self._latest_text is None or not torch.equal(self._latest_text[0], states):
+            self._latest_text = states.clone(), self._refine(self.condition_proj(states), self.refiner)
+        return self._latest_text[1]
+
+    def _refine(self, text: Tensor, refiner: Iterable[BlockWeights]) -> Tensor:
         """The refiner's blocks are the main ones with no shift or scale, a gate of one, and every position zero."""
         x = text.flatten(0, 1)
         if not len(x):
@@ -105,7 +120,7 @@ class Transformer(nn.Module):
         modulation, index = x.new_zeros((1, 6, x.shape[1])), x.new_zeros(len(x), dtype=torch.int32)
         modulation[:, 2::3] = 1
         layout = self._layout(x.new_zeros((text.shape[1], 3), dtype=torch.float32), len(text))
-        for weights in self.refiner:
+        for weights in refiner:
             run_block_(x, weights, modulation, index, layout, replace(self.execution, attention="exact"))
         zero = modulation[:, 0]
         norm = Norm.modulated(self.refiner_norm, zero, zero, index, self.architecture.final_norm_eps)
@@ -130,11 +145,13 @@ class Transformer(nn.Module):
 
         rows = torch.zeros(16, dtype=torch.int32, device=self.device)
         modulation = rows.new_zeros((1, 6, self.architecture.hidden_size), dtype=self.dtype)
+        block = next(iter(self.blocks))
         with compiling_side_by_side():
-            x = self._refine(self.condition_proj(modulation.new_zeros((1, len(rows), self.architecture.text_dim))))
+            text = self.condition_proj(modulation.new_zeros((1, len(rows), self.architecture.text_dim)))
+            x = self._refine(text, islice(self.refiner, 1))
             self.video_patch_proj(rows.new_zeros((1, self.video_patch_proj.shape[1]), dtype=torch.float32))
             layout = self._layout(rows.new_zeros((len(rows), 3), dtype=torch.float32), 1)
-            run_block_(x[0], next(iter(self.blocks)), modulation, rows, layout, self.execution)
+            run_block_(x[0], block, modulation, rows, layout, self.execution)
 
     @torch.no_grad()
     def prepare(self, timesteps: Tensor | Sequence[float]) -> None:
@@ -154,6 +171,8 @@ class Transformer(nn.Module):
         wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         if wanted.dtype != self.dtype:
             raise H3QError(f"this transformer was loaded as {self.dtype}. Load it again with the dtype that you want.")
+        if wanted.device != self.device and (isinstance(self.blocks, Stream) or isinstance(self.refiner, Stream)):
+            raise H3QError(f"this transformer streams to {self.device}. Load it again with the device that you want.")
         super()._apply(lambda tensor: tensor.to(wanted.device), recurse)  # type: ignore[no-untyped-call]
         return self
 

@@ -1,29 +1,46 @@
-"""``h3q generate``: check everything, then encode, denoise and decode, with one component on the device at a time."""
+"""``h3q generate``: check and plan everything, then encode, denoise and decode every clip, a stage at a time."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from h3q import __version__
+from h3q.checkpoint.component import TRANSFORMER
+from h3q.checkpoint.lora import LoraSpec
 from h3q.checkpoint.source import PathLike, open_checkpoint
-from h3q.errors import H3QError
+from h3q.errors import printable
 from h3q.kernels.backend import backend_for, pick_device
 from h3q.model.block import Execution
 from h3q.model.budget import DEFAULT_BUDGET
 from h3q.model.load import Loader
-from h3q.outputs import check_output, whole_file
+from h3q.model.memory import find_room
+from h3q.model.stream import Stream
+from h3q.parts import text
+from h3q.parts.tokenizer import count_tokens
 from h3q.pipeline import request as defaults
-from h3q.pipeline import text, vae
-from h3q.pipeline.hub import model_folder
-from h3q.pipeline.mp4 import write_mp4
+from h3q.pipeline import sampler
+from h3q.pipeline.decode import Decoder
+from h3q.pipeline.jobs import Job, fingerprint, make_jobs, unfinished
+from h3q.pipeline.latents import Latents, latents_path
+from h3q.pipeline.media import load_media
+from h3q.pipeline.models import Models, open_models
+from h3q.pipeline.plan import Plan, Planner, Sizes, sizes_of
 from h3q.pipeline.request import Request, make_request
-from h3q.pipeline.sampler import Latents, denoise, encode_prompt, open_scheduler
+from h3q.pipeline.sources import AUDIO, EVERYTHING, TEXT, TOKENIZER, VIDEO, Sources, locate_parts
+from h3q.pipeline.turns import turn
 from h3q.report import Report
 
-_PARTS = ("tokenizer", "processor", "scheduler", "audio_scheduler", "vae", "audio_vae")
+log = logging.getLogger(__name__)
+
+_REMEMBERED_PROMPTS = 16
+_STAGE_PARTS = {"text encoder": (TEXT, TOKENIZER), "denoising": (TRANSFORMER,), "decoding": (VIDEO, AUDIO)}
 
 
 @dataclass(frozen=True)
@@ -31,118 +48,282 @@ class Clip:
     path: Path
     request: Request  # as it was generated, after rounding
     latents: Latents
-    seconds: dict[str, float]  # each stage's time
+    seconds: dict[str, float]  # each stage's time, over all the clips of the call
+    plan: Plan
 
 
-def generate(
-    prompt: str,
-    output: PathLike,
-    *,
-    model: PathLike = defaults.DEFAULT_MODEL,
-    diffusion_model: PathLike | None = None,
-    width: int = defaults.DEFAULT_WIDTH,
-    height: int = defaults.DEFAULT_HEIGHT,
-    video_frames: int | None = None,
-    seconds: float | None = None,
-    steps: int = defaults.DEFAULT_STEPS,
-    seed: int = defaults.DEFAULT_SEED,
-    quantize: str | None = "int8",
-    qkv_order: str | None = None,
-    attn_chunk_budget: float = DEFAULT_BUDGET,
-    fuse: bool = True,
-    attention: str = "exact",
-    device: str | torch.device | None = None,
-    dtype: torch.dtype = torch.bfloat16,
-    force: bool = False,
-    progress: bool = True,
-) -> Clip:
-    """Generate a clip with sound and write it to ``output``.
+class Pipeline:
+    """H3's parts, which stay loaded from one ``generate`` to the next as far as memory allows.
 
     Args:
-        model: a diffusers-layout folder or a hub id. Only the needed files are fetched, and none for a folder.
-        diffusion_model: a transformer to use in place of the one in ``model``.
-        width, height: rounded up to multiples of 32.
-        video_frames, seconds: the length, rounded up to 17k+5 frames at 24 fps; 124 frames if neither is given.
-        steps: the number of model evaluations.
+        model: a diffusers-layout folder or a hub id, for every part that isn't named below.
+        diffusion_model, llm, vae, audio_vae: single files, or folders, for the four parts.
+        comfy_models: a ComfyUI models folder, in which to find the parts that aren't named.
         quantize: the format that a float transformer gets as it loads; None or ``"none"`` leaves it alone.
-        force: replace ``output`` if it exists.
-        progress: show progress, the kernel path and each stage's time on standard error.
+        keep_loaded: False frees each part after its stage, which leaves more memory for the next.
+        progress: show progress, the kernel path, the plan and each stage's time on standard error.
 
     The rest are as in ``load_transformer``.
     """
-    output, report = Path(output).expanduser(), Report(progress)
-    execution = Execution(attn_chunk_budget, fuse, attention)
-    request = make_request(prompt, width, height, video_frames, seconds, steps, seed)
-    if output.suffix.lower() != ".mp4":
-        raise H3QError(f"{output} doesn't end in .mp4, the only format that h3q writes. Change its name.")
-    check_output(output, force=force)
-    device, quantize = pick_device(device), None if quantize == "none" else quantize
-    if backend_for(device).triton:  # the slow path announces itself
-        report.say(f"kernels: {backend_for(device).description}")
 
-    def plan(path: PathLike) -> Loader:
-        return Loader.plan(open_checkpoint(path, qkv_order), dtype, quantize)
+    def __init__(
+        self,
+        model: PathLike = defaults.DEFAULT_MODEL,
+        *,
+        diffusion_model: PathLike | None = None,
+        llm: PathLike | None = None,
+        vae: PathLike | None = None,
+        audio_vae: PathLike | None = None,
+        comfy_models: PathLike | None = None,
+        quantize: str | None = "int8",
+        qkv_order: str | None = None,
+        loras: Sequence[LoraSpec] = (),
+        unpruned: PathLike | None = None,
+        attention: str = "exact",
+        attn_chunk_budget: float = DEFAULT_BUDGET,
+        fuse: bool = True,
+        max_vram: float | None = None,
+        max_ram: float | None = None,
+        offload_to_cpu: bool = False,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        keep_loaded: bool = True,
+        progress: bool = True,
+    ) -> None:
+        files = {TRANSFORMER: diffusion_model, TEXT: llm, VIDEO: vae, AUDIO: audio_vae}
+        self._sources = Sources(model, {kind: file for kind, file in files.items() if file}, comfy_models)
+        self._execution, self.device, self._dtype = (
+            Execution(attn_chunk_budget, fuse, attention),
+            pick_device(device),
+            dtype,
+        )
+        quantize = None if quantize == "none" else quantize
+        self._open_transformer = partial(open_checkpoint, qkv_order=qkv_order)
+        self._plan_loader = partial(Loader.plan, dtype=dtype, quantize=quantize, loras=loras, unpruned=unpruned)
+        self._find_room = partial(find_room, self.device, max_vram, max_ram)
+        self._room, self._offload, self._kept, self._progress = self._find_room(), offload_to_cpu, keep_loaded, progress
+        self._models: Models | None = None
+        self._encoded: dict[str, sampler.State] = {}  # by prompt and media
 
-    loader = None if diffusion_model is None else plan(diffusion_model)
-    parts = dict.fromkeys(_PARTS if loader else (*_PARTS, "transformer"), lambda name: True)
-    folder = model_folder(model, {**parts, "text_encoder": text.is_needed}, report)
-    loader = loader or plan(folder / "transformer")
-    arch, source = loader.checkpoint.architecture, loader.checkpoint.path
-    encoder = text.TextEncoder(folder, dtype)
-    encoder.check_prompt(prompt)
-    video_vae, audio_vae = vae.open_video_vae(folder / "vae", device), vae.open_audio_vae(folder / "audio_vae")
-    for part, has, needs in (
-        (encoder.component, encoder.width, arch.text_dim),
-        (video_vae, video_vae.model.config.latent_channels, arch.latents_dim),
-        (audio_vae, audio_vae.model.config.latent_channels, arch.audio_latents_dim),
-    ):
-        if has != needs:
-            raise H3QError(f"{part.path} has {has} channels, but {source} takes {needs}. Use parts of one model.")
-    components = {
-        "scheduler": open_scheduler(folder / "scheduler", arch.sigma_shift_video),
-        "audio_scheduler": open_scheduler(folder / "audio_scheduler", arch.sigma_shift_audio),
-        "vae": video_vae.model,
-        "audio_vae": audio_vae.model,
-    }
-    if loader.checkpoint.qkv_note:
-        report.say(loader.checkpoint.qkv_note)
-    report.say(
-        f"{request.width}x{request.height}, {request.frames} frames ({request.seconds:.2f} s), {request.steps} steps, "
-        f"seed {request.seed}, shifts {arch.sigma_shift_video:g} and {arch.sigma_shift_audio:g}, {loader.describe()}, "
-        f"{attention} attention"
-    )
+    def generate(
+        self,
+        prompt: str | Sequence[str],
+        output: PathLike,
+        *,
+        width: int | None = None,
+        height: int | None = None,
+        video_frames: int | None = None,
+        seconds: float | None = None,
+        steps: int | None = None,
+        seed: int | Sequence[int] = defaults.DEFAULT_SEED,
+        flow_shift: float | None = None,
+        sigmas: Sequence[float] | None = None,
+        init_img: PathLike | None = None,
+        end_img: PathLike | None = None,
+        ref_images: Sequence[PathLike] = (),
+        ref_videos: Sequence[PathLike] = (),
+        ref_audios: Sequence[PathLike] = (),
+        resume: bool = False,
+        keep_latents: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> Any:
+        """Generate a clip with sound for each prompt and seed.
 
-    with _turn(report, "text encoder", device, "Shorten the prompt"):
-        conditioning = encode_prompt(encoder, prompt, device)
-    with (
-        _turn(report, "loading", device, "Use an INT8 transformer, which needs 21 GB"),
-        report.bar("loading", arch.num_layers) as advance,
-    ):
-        transformer = loader.transformer(device, execution, advance)
-    with (
-        _turn(report, "denoising", device, "Lower --attn-chunk-budget, to 0.25 say, or make the clip smaller"),
-        report.bar("denoising", request.steps) as advance,
-    ):
-        latents = denoise(transformer, source, request, conditioning, components, advance)
-        del transformer
-    with _turn(report, "decoding", device, "Make the clip smaller or shorter"):
-        frames = vae.decode_video(video_vae, latents.video, request.frames, device)
-        sound = vae.decode_audio(audio_vae, latents.audio, device)
-    with report.stage("writing"), whole_file(output, force=force) as partial:
-        write_mp4(partial, frames, sound, audio_vae.model.config.sampling_rate)
-    report.say(f"wrote {output}")
-    return Clip(output, request, latents, report.seconds)
+        Args:
+            output: with several prompts or seeds, each clip's name gains ``-promptN`` or ``-seedN``.
+            width, height: rounded up to multiples of 32; by default 1344x768, or a keyframe's shape.
+            video_frames, seconds: the length, rounded up to 17k+5 frames at 24 fps; by default 124 frames.
+            steps: the number of model evaluations; by default 50.
+            flow_shift: the video schedule's shift; by default 12.
+            sigmas: the video's noise levels, falling to 0, in place of ``steps``.
+            init_img, end_img: pictures for the first and last frame.
+            ref_images, ref_videos, ref_audios: references, for Ref2VA weights.
+            resume: go on from the latents that an interrupted run left beside its output.
+            keep_latents: keep those once the clip is written.
+            force: replace an existing clip or latents.
+            dry_run: only plan, with no download and no weights read.
 
+        Returns:
+            A ``Clip``; a list of them if ``prompt`` or ``seed`` is a sequence; or the ``Plan`` for a dry run.
+        """
+        report, several = Report(self._progress), not isinstance(prompt, str) or isinstance(seed, Sequence)
+        prompts = defaults.checked_prompts([prompt] if isinstance(prompt, str) else prompt)
+        seeds = defaults.checked_seeds(seed if isinstance(seed, Sequence) else [seed])
+        references = [
+            [kind] if isinstance(kind, str | os.PathLike) else kind for kind in (ref_images, ref_videos, ref_audios)
+        ]
+        media = load_media(init_img, end_img, *references)
+        across, down = media.canvas()
+        width, height = across if width is None else width, down if height is None else height
+        request = make_request(width, height, video_frames, seconds, steps, flow_shift, sigmas)
+        jobs = make_jobs(request, prompts, seeds, Path(output).expanduser())
+        jobs = jobs if dry_run else unfinished(jobs, force=force, resume=resume)
 
-@contextmanager
-def _turn(report: Report, name: str, device: torch.device, remedy: str) -> Iterator[None]:
-    """A timed stage on the device, which leaves its cache empty for the next."""
-    with report.stage(name):
+        models, state = self._open(media.task, report, fetch=not dry_run), sampler.fit_media(media, request)
+        arch, tokenizer = models.loader.checkpoint.architecture, models.tokenizer
+        shifts: dict[str, Any] = {
+            "flow_shift": flow_shift or arch.sigma_shift_video,
+            "audio_shift": arch.sigma_shift_audio,
+        }
+        longest = max(count_tokens(tokenizer, each) if tokenizer else len(each) // 3 for each in prompts)
+        plan = self._plan(models, request, sizes_of(longest, state), len(set(prompts)))
+        if dry_run:
+            return plan
+        given = [Path(file) for file in (init_img, end_img, *(file for kind in references for file in kind)) if file]
+        shared = self._shared_settings(models) | {
+            "media": [fingerprint([file]) for file in given],
+            "keyframes": [bool(init_img), bool(end_img)],
+        }
+        for job in jobs:
+            job.request = replace(job.request, **shifts)
+            job.define(shared, resume=resume)
+        self._announce(report, models, plan, replace(request, **shifts))
+
         try:
-            yield
-        except torch.OutOfMemoryError as error:
-            raise H3QError(f"{device} ran out of memory in the {name} stage. {remedy}.") from error
-        if device.type == "cuda":
-            gc.collect()
-            torch.cuda.synchronize(device)
-            torch.cuda.empty_cache()
+            self._denoise(report, models, plan, [job for job in jobs if not job.denoised], state, shared)
+            self._decode(report, models, plan, jobs, force=force, keep_latents=keep_latents)
+        except BaseException:
+            models.drop()
+            for job in (job for job in jobs if job.latents and latents_path(job.path).exists()):
+                finish = (
+                    "`h3q decode` finishes it" if job.denoised else "the same command with --resume goes on from there"
+                )
+                log.warning("%s is kept, and %s", printable(latents_path(job.path)), finish)
+            raise
+        clips = [Clip(job.path, job.request, job.latents, report.seconds, plan) for job in jobs if job.latents]
+        return clips if several else clips[0]
+
+    def _open(self, task: str, report: Report, *, fetch: bool) -> Models:
+        if self._models is None or self._models.task != task or self._models.downloads:
+            self._models = None
+            found = locate_parts(self._sources, EVERYTHING, task, report, fetch=fetch)
+            self._models = open_models(found, task, self.device, self._dtype, self._open_transformer, self._plan_loader)
+        return self._models
+
+    def _plan(self, models: Models, request: Request, sizes: Sizes, prompts: int) -> Plan:
+        if models.plan is None:
+            self._room = self._find_room()
+        planner = Planner(self.device, self._room, self._offload, models.video_vae, models.audio_vae)
+        needs = models.loader.needs(self.device)
+        plan_for = partial(
+            planner.whole, models.encoder, needs, self._execution, sizes=sizes, prompts=prompts, kept=self._kept
+        )
+        plan = plan_for(request)
+        if worst := planner.overflow(plan.stages):
+            fitting = next(
+                (small for small in defaults.smaller(request) if not planner.overflow(plan_for(small).stages)), None
+            )
+            instead = f", or ask for {fitting.width}x{fitting.height} and {fitting.frames} frames" if fitting else ""
+            raise planner.refusal(worst, instead)
+        needs.require_storable(plan.residence)
+        downloads = {name: sum(models.downloads.get(kind, 0) for kind in kinds) for name, kinds in _STAGE_PARTS.items()}
+        return replace(plan, stages=[replace(stage, download=downloads.get(stage.name, 0)) for stage in plan.stages])
+
+    def _shared_settings(self, models: Models) -> dict[str, Any]:
+        """Whatever else changes a clip's bits. Files are named without their folders, since this goes into the mp4."""
+        loader, checkpoint = models.loader, models.loader.checkpoint
+        return {
+            "task": models.task,
+            "transformer": f"{fingerprint(checkpoint.container)}, {checkpoint.layout}, {loader.describe()}",
+            "text_encoder": fingerprint(models.encoder.container),
+            "vaes": [fingerprint(part.container) for part in (models.video_vae, models.audio_vae)]
+            * (models.task != "t2va"),
+            "loras": [f"{fingerprint([lora.path])}, {lora.describe()}" for lora in loader.loras],
+            "attention": self._execution.attention,
+            "dtype": str(self._dtype),
+            "kernels": backend_for(self.device).description,
+            "versions": f"h3q {__version__}, torch {torch.__version__}",
+        }
+
+    def _announce(self, report: Report, models: Models, plan: Plan, request: Request) -> None:
+        if backend_for(self.device).triton:  # the slow path announces itself
+            report.say(f"kernels: {backend_for(self.device).description}")
+        if note := models.loader.checkpoint.qkv_note:
+            report.say(note)
+        report.say(
+            f"{models.task}: {request.width}x{request.height}, {request.frames} frames ({request.seconds:.2f} s), "
+            f"{request.steps} steps, shifts {request.flow_shift:g} and {request.audio_shift:g}, "
+            f"{models.loader.describe()}, {self._execution.attention} attention"
+        )
+        for line in plan.lines():
+            report.say(line)
+
+    def _denoise(
+        self, report: Report, models: Models, plan: Plan, jobs: list[Job], state: sampler.State, shared: dict[str, Any]
+    ) -> None:
+        if models.plan and (models.plan.text, models.plan.residence, models.plan.decoding.blocks) != (
+            plan.text,
+            plan.residence,
+            plan.decoding.blocks,
+        ):
+            models.drop()
+        models.plan = plan if self._kept else None
+        if not jobs:
+            return
+        keys = {
+            job.request.prompt: repr(
+                (job.request.prompt, shared, state["width"], state["height"], state["num_frames"])
+                if models.task != "t2va"
+                else job.request.prompt
+            )
+            for job in jobs
+        }
+        encoded = {key: self._encoded[key] for key in keys.values() if key in self._encoded}
+        with turn(report, "text encoder", self.device):
+            for prompt, key in keys.items():
+                if key not in encoded:
+                    models.text_layers = models.text_layers or Stream(
+                        text.layer_units(models.encoder), self.device, plan.text
+                    )
+                    with text.running(models.encoder, models.text_layers) as encoder:
+                        encoded[key] = sampler.encode_prompt(encoder, models.tokenizer, prompt, state, self.device)
+            if not self._kept:
+                models.drop_text()
+        self._encoded = dict([*(self._encoded | encoded).items()][-_REMEMBERED_PROMPTS:])
+        if models.task != "t2va":
+            with turn(report, "conditioning", self.device):
+                state = state | sampler.encode_media(models.video_vae, models.audio_vae, state, self.device)
+
+        checkpoint = models.loader.checkpoint
+        if models.transformer is None:
+            with (
+                turn(report, "loading", self.device),
+                report.bar("loading", checkpoint.architecture.num_layers) as advance,
+            ):
+                models.transformer = models.loader.transformer(
+                    self.device, plan.execution, plan.residence, None, advance
+                )
+        models.transformer.execution = plan.execution
+        steps = sum(job.request.steps - (job.latents.steps_done if job.latents else 0) for job in jobs)
+        with turn(report, "denoising", self.device), report.bar("denoising", steps) as advance:
+            denoiser = sampler.Denoiser(models.transformer, checkpoint.path, models.video_vae, models.audio_vae)
+            for job in jobs:
+                for latents in denoiser.steps(
+                    models.task, job.request, state | encoded[keys[job.request.prompt]], job.latents
+                ):
+                    job.advance(latents)
+                    advance(1)
+            del denoiser
+            models.transformer = models.transformer if self._kept else None
+
+    def _decode(
+        self, report: Report, models: Models, plan: Plan, jobs: list[Job], *, force: bool, keep_latents: bool
+    ) -> None:
+        with turn(report, "decoding", self.device):
+            models.decoder = models.decoder or Decoder(models.video_vae, models.audio_vae, self.device, plan.decoding)
+            models.decoder.decoding = plan.decoding
+            for job in jobs:
+                assert job.latents is not None and job.settings is not None
+                models.decoder.write(job.path, job.latents, job.settings, force=force)
+                if not keep_latents:
+                    latents_path(job.path).unlink()
+                report.say(f"wrote {job.path}, seed {job.request.seed}")
+            models.decoder = models.decoder if self._kept else None
+
+
+def generate(prompt: str | Sequence[str], output: PathLike, **options: Any) -> Any:
+    """``Pipeline(...).generate(...)`` in one call, taking the options of both. Each part is freed after its stage."""
+    options.setdefault("keep_loaded", False)
+    parts = {name: options.pop(name) for name in signature(Pipeline).parameters if name in options}
+    return Pipeline(**parts).generate(prompt, output, **options)

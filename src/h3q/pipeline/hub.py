@@ -15,11 +15,16 @@ from h3q.pipeline.request import DEFAULT_MODEL
 from h3q.report import Report, size_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_LANDMARKS = ("tokenizer/tokenizer_config.json", "vae/config.json", "audio_vae/config.json")
 _SMALL = (".json", ".txt", ".jinja")
 
 
-def model_folder(model: PathLike, parts: Mapping[str, Callable[[str], bool]], report: Report) -> Path:
-    """``parts`` maps each needed subfolder to a test of which of its tensors are needed."""
+Parts = Mapping[str, Callable[[str], bool]]  # each needed subfolder, and a test of which of its tensors are needed
+
+
+def model_folder(model: PathLike, parts: Parts, report: Report, *, fetch: bool = True) -> tuple[Path, dict[str, int]]:
+    """The folder and, without ``fetch``, the bytes of each part that are still on the hub."""
+    absent: dict[str, int] = {}
     folder = Path(model).expanduser()
     if folder.is_file():
         raise H3QError(f"{model} is a file, but --model takes a diffusers-layout folder. Use --diffusion-model for it.")
@@ -27,24 +32,24 @@ def model_folder(model: PathLike, parts: Mapping[str, Callable[[str], bool]], re
         # "models/h3" with a local models folder is a mistyped path, not a repository to download.
         if not isinstance(model, str) or not _HUB_ID.fullmatch(model) or _is_local_parent(folder):
             raise H3QError(f"{model} does not exist. Give a diffusers-layout folder, or a hub id such as owner/name.")
-        folder = _fetch(model, parts, report)
+        folder, absent = _fetch(model, parts, report, fetch) if parts else (folder, absent)
     for part in parts:
-        if not (folder / part).is_dir():
+        if not absent.get(part) and not (folder / part).is_dir():
             raise H3QError(f"{folder} has no {part} folder. Copy it there from the MiniMax-H3 repository.")
-    return folder
+    return folder, absent
 
 
 def _is_local_parent(folder: Path) -> bool:
     return folder.parent.is_dir() and folder != Path(DEFAULT_MODEL)
 
 
-def _fetch(repo: str, parts: Mapping[str, Callable[[str], bool]], report: Report) -> Path:
+def _fetch(repo: str, parts: Parts, report: Report, fetch: bool) -> tuple[Path, dict[str, int]]:
     try:
         info = HfApi().model_info(repo, files_metadata=True)
     except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
-        if isinstance(cached := try_to_load_from_cache(repo, "scheduler/scheduler_config.json"), str):
+        if cached := _cached_folder(repo):
             report.say(f"the hub didn't answer, so {repo} is read from the cache")
-            return Path(cached).parents[1]
+            return cached, {}
         raise _failure(repo, error) from error
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
 
@@ -69,6 +74,8 @@ def _fetch(repo: str, parts: Mapping[str, Callable[[str], bool]], report: Report
         return sum(sizes[name] for name in files[part] if not try_to_load_from_cache(repo, name, revision=info.sha))
 
     missing = {part: missing_bytes(part) for part in parts}
+    if not fetch:
+        return _cached_folder(repo) or Path(repo), missing
     if total := sum(missing.values()):
         detail = ", ".join(f"{part} {size_text(size)}" for part, size in missing.items() if size)
         report.say(f"downloading {size_text(total)} from {repo}: {detail}")
@@ -77,7 +84,12 @@ def _fetch(repo: str, parts: Mapping[str, Callable[[str], bool]], report: Report
         if total > (free := shutil.disk_usage(cache).free):
             raise H3QError(f"{cache} has only {size_text(free)} free. Free some space, or set HF_HOME.")
     paths = [download(name) for names in files.values() for name in names]
-    return paths[0].parents[1]
+    return paths[0].parents[1], {}
+
+
+def _cached_folder(repo: str) -> Path | None:
+    found = (try_to_load_from_cache(repo, name) for name in _LANDMARKS)
+    return next((Path(path).parents[1] for path in found if isinstance(path, str)), None)
 
 
 def _failure(repo: str, error: Exception) -> H3QError:

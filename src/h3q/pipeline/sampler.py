@@ -1,6 +1,7 @@
 """diffusers' pipeline blocks, driven one stage at a time so that components can take turns on the device."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,22 +10,26 @@ import torch
 from diffusers import MiniMaxH3Scheduler
 from diffusers.modular_pipelines import SequentialPipelineBlocks
 from diffusers.modular_pipelines.minimax_h3 import MiniMaxH3ModularPipeline
-from diffusers.modular_pipelines.minimax_h3.encoders import MiniMaxH3TextEncoderStep
-from diffusers.modular_pipelines.minimax_h3.modular_blocks_minimax_h3 import MiniMaxH3CoreDenoiseStep
+from diffusers.modular_pipelines.minimax_h3 import modular_blocks_minimax_h3 as blocks
+from diffusers.modular_pipelines.minimax_h3.before_denoise import patchify_video_latents
 from torch import Tensor
 
-from h3q.checkpoint.container import read_json
 from h3q.errors import H3QError
 from h3q.model.transformer import Transformer
-from h3q.pipeline.component import reading
+from h3q.parts import vae
+from h3q.parts.part import Part
+from h3q.parts.tokenizer import make_processor
+from h3q.pipeline.latents import Latents
+from h3q.pipeline.media import Media
 from h3q.pipeline.request import Request
-from h3q.pipeline.text import TextEncoder
 
+State = dict[str, Any]
 
-@dataclass(frozen=True)
-class Latents:
-    video: Tensor  # [1, channels, latent frames, height / 16, width / 16], normalised
-    audio: Tensor  # [2, channels, 40 a second], normalised
+_DENOISERS = {
+    "t2va": blocks.MiniMaxH3CoreDenoiseStep,
+    "fl2va": blocks.MiniMaxH3FL2VACoreDenoiseStep,
+    "ref2va": blocks.MiniMaxH3Ref2VACoreDenoiseStep,
+}
 
 
 class _Stage(MiniMaxH3ModularPipeline):  # type: ignore[misc]
@@ -35,63 +40,108 @@ class _Stage(MiniMaxH3ModularPipeline):  # type: ignore[misc]
     _execution_device = torch.device("cpu")
 
 
-def _stage(blocks: dict[str, Any], device: torch.device, **components: Any) -> Any:
-    stage = _Stage(SequentialPipelineBlocks.from_blocks_dict(blocks))
+class _Schedule(MiniMaxH3Scheduler):  # type: ignore[misc]
+    """Takes its noise levels from the request, whatever diffusers' step count is."""
+
+    levels: tuple[float, ...] | None = None
+
+    def set_timesteps(self, num_inference_steps: int, device: torch.device) -> None:
+        super().set_timesteps(num_inference_steps, device, sigmas=self.levels)
+
+
+def _run(steps: dict[str, Any], device: torch.device, inputs: State, **components: Any) -> tuple[Any, Any]:
+    stage = _Stage(SequentialPipelineBlocks.from_blocks_dict(steps))
     stage._execution_device = device
     for name, component in components.items():
         setattr(stage, name, component)
-    return stage
+    return stage, stage(**{param.name: inputs[param.name] for param in stage._blocks.inputs if param.name in inputs})
 
 
-def open_scheduler(path: Path, shift: float) -> Any:
-    config = read_json(path / "scheduler_config.json")
-    with reading(path):
-        return MiniMaxH3Scheduler.from_config(config | {"shift": shift})
+def _branch(auto: Any, state: State) -> dict[str, Any]:
+    """Chosen here: run alone, a conditional block doesn't see the media that it chooses by, and takes its default."""
+    return {"branch": auto.sub_blocks[auto.select_block(**state) or auto.default_block_name]}
 
 
-def encode_prompt(encoder: TextEncoder, prompt: str, device: torch.device) -> dict[str, Tensor]:
-    with encoder.on(device) as model:
-        parts = {"text_encoder": model, "tokenizer": encoder.tokenizer, "processor": encoder.processor}
-        stage = _stage({"text": MiniMaxH3TextEncoderStep()}, device, **parts)
-        conditioning: dict[str, Tensor] = stage(prompt=prompt, output=["prompt_embeds", "text_token_tags"])
-    if not conditioning["prompt_embeds"].isfinite().all():
-        path = encoder.component.path
-        raise H3QError(f"{path} gave NaN or infinity for the prompt, so it may be damaged. Download it again.")
-    return conditioning
+def fit_media(media: Media, request: Request) -> State:
+    """Keyframes and references at the sizes that the models see. No weights are needed."""
+    given = {"image": media.first, "last_image": media.last, "references": media.references or None}
+    state = given | {"width": request.width, "height": request.height, "num_frames": request.frames}
+    if media.task == "t2va":
+        return state
+    fitted: State = _run(_branch(blocks.MiniMaxH3AutoBeforeEncodeStep(), state), torch.device("cpu"), state)[1].values
+    return state | fitted
 
 
-@torch.no_grad()
-def denoise(
-    transformer: Transformer,
-    source: Path,
-    request: Request,
-    conditioning: dict[str, Tensor],
-    components: dict[str, Any],
-    advance: Callable[[float], None],
-) -> Latents:
-    """``components`` are the schedulers, and the VAEs for their dimensions. ``source`` is named if a step fails."""
-    *before, (_, loop), (_, unpack) = MiniMaxH3CoreDenoiseStep().sub_blocks.items()
-    stage = _stage(dict(before), transformer.device, transformer=transformer, **components)
-    state = stage(
-        text_token_tags=conditioning["text_token_tags"],
-        width=request.width,
-        height=request.height,
-        num_frames=request.frames,
-        num_inference_steps=request.steps + 1,  # diffusers counts the final noise level, which is never evaluated
-        generator=torch.Generator().manual_seed(request.seed),
+def encode_prompt(encoder: Any, tokenizer: Any, prompt: str, state: State, device: torch.device) -> State:
+    parts = {"text_encoder": encoder, "tokenizer": tokenizer, "processor": make_processor(tokenizer)}
+    step = _branch(blocks.MiniMaxH3AutoTextEncoderStep(), state)
+    result = _run(step, device, state | {"prompt": prompt}, **parts)[1]
+    return {name: result.get(name).cpu() for name in ("prompt_embeds", "text_token_tags")}
+
+
+def encode_media(video_vae: Part, audio_vae: Part, state: State, device: torch.device) -> State:
+    with ExitStack() as held:
+        parts = {"vae": held.enter_context(video_vae.loaded(device, *vae.VIDEO_ENCODER)), "audio_vae": audio_vae.model}
+        if any(reference.has_audio for reference in state["references"] or ()):
+            held.enter_context(audio_vae.loaded(device, *vae.AUDIO_ENCODER))
+        result = _run(_branch(blocks.MiniMaxH3AutoVaeEncoderStep(), state), device, state, **parts)[1]
+    return {
+        "condition_latents": [video_vae.finite(latents) for latents in result.get("condition_latents")],
+        "audio_condition_latents": [audio_vae.finite(rows) for rows in result.get("audio_condition_latents") or ()],
+    }
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    transformer: Transformer
+    source: Path  # named if a step fails
+    video_vae: Part  # these two give only their dimensions
+    audio_vae: Part
+
+    @torch.no_grad()
+    def steps(self, task: str, request: Request, state: State, start: Latents | None) -> Iterator[Latents]:
+        """The latents after each step, from ``start`` on."""
+        *before, (_, loop), (_, unpack) = _DENOISERS[task]().sub_blocks.items()
+        inputs = state | {
+            "num_inference_steps": request.steps + 1,  # diffusers counts the last noise level, which is never evaluated
+            "generator": torch.Generator().manual_seed(request.seed),
+        }
+        models = {"vae": self.video_vae.model, "audio_vae": self.audio_vae.model}
+        models |= {"transformer": self.transformer, "transformer_ref": self.transformer}
+        device = self.transformer.device
+        stage, packed = _run(dict(before), device, inputs, **models, **_schedulers(request))
+        packed.set("prompt_embeds", state["prompt_embeds"].to(device))
+        step, done = loop.get_block_state(packed), start.steps_done if start else 0
+        if start:
+            _put_targets(step.latents, patchify_video_latents(start.video, stage.patch_size))
+            _put_targets(step.audio_latents, start.audio.transpose(1, 2).flatten(0, 1))
+        self.transformer.prepare(torch.cat([timesteps for timesteps, _ in step.row_timestep_plan[done:]]))
+        for i, t in list(enumerate(step.timesteps))[done:]:
+            loop.loop_step(stage, step, i=i, t=t)
+            for stream, rows in (("video", step.latents), ("audio", step.audio_latents)):
+                if not rows.isfinite().all():
+                    raise H3QError(
+                        f"step {i + 1} of {request.steps} gave NaN or infinity in the {stream}, "
+                        f"so {self.source} or a LoRA may be damaged. `h3q validate` can check the former."
+                    )
+            packed.set("latents", step.latents)
+            packed.set("audio_latents", step.audio_latents)
+            unpack(stage, packed)
+            yield Latents(packed.get("latents").cpu().clone(), packed.get("audio_latents").cpu().clone(), i + 1)
+
+
+def _put_targets(rows: Tensor, targets: Tensor) -> None:
+    """Conditioning rows come first, and never change."""
+    rows[len(rows) - len(targets) :] = targets.to(rows.device)
+
+
+def _schedulers(request: Request) -> dict[str, Any]:
+    video, audio = (
+        _Schedule(shift, shift_provided_sigmas=False) for shift in (request.flow_shift, request.audio_shift)
     )
-    state.set("prompt_embeds", conditioning["prompt_embeds"])
-    step = loop.get_block_state(state)
-    transformer.prepare(torch.cat([timesteps for timesteps, _ in step.row_timestep_plan]))
-    for i, t in enumerate(step.timesteps):
-        loop.loop_step(stage, step, i=i, t=t)
-        for stream, latents in (("video", step.latents), ("audio", step.audio_latents)):
-            if not latents.isfinite().all():
-                raise H3QError(
-                    f"step {i + 1} of {request.steps} gave NaN or infinity in the {stream}, "
-                    f"so {source} may be damaged. Download it again."
-                )
-        advance(1)
-    loop.set_block_state(state, step)
-    unpack(stage, state)
-    return Latents(state.get("latents").cpu(), state.get("audio_latents").cpu())
+    if request.sigmas:
+        # Each stream steps over its own exact interval: the video's levels are unshifted, then shifted for audio.
+        unshifted = (sigma / (request.flow_shift - (request.flow_shift - 1) * sigma) for sigma in request.sigmas)
+        video.levels = request.sigmas
+        audio.levels = tuple(request.audio_shift * u / (1 + (request.audio_shift - 1) * u) for u in unshifted)
+    return {"scheduler": video, "audio_scheduler": audio}

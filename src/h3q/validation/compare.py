@@ -15,6 +15,7 @@ from h3q.formats import codec
 from h3q.kernels.rotation import rotate_weight
 from h3q.kernels.steps import row_batches
 from h3q.validation.causes import UNSWIZZLED, likely_cause, row_list, row_orders, swizzled_rows, wrong_scale
+from h3q.validation.receipt import Weights
 from h3q.validation.tolerance import LAYER_LIMIT, ROW_LIMIT, expected_error
 
 _SAMPLE_ROWS = 64
@@ -25,16 +26,20 @@ def same_bytes(a: Stored, b: Stored) -> bool:
     return str(a) == str(b) and all(x.read() == y.read() for x, y in zip(a.pieces(), b.pieces(), strict=True))
 
 
-def compare_dense(name: str, tensor: Stored, source: Checkpoint) -> Iterator[Finding]:
+def _row_orders(layer: str, weight: Stored, source: Weights) -> dict[str, Stored]:
+    return row_orders(layer, weight, source.architecture.attention_head_dim) if isinstance(source, Checkpoint) else {}
+
+
+def compare_dense(name: str, tensor: Stored, source: Weights) -> Iterator[Finding]:
     if (original := source.tensors.get(name)) is None:
         yield Finding(name, "is not in the source")
     elif str(original) != str(tensor):
         yield Finding(name, f"is {tensor}, but {original} in the source")
-    elif name == "rope.inv_freq" and source.layout == "diffusers":  # no bytes to compare: diffusers computes it
+    elif name == "rope.inv_freq" and not original.spans:  # no bytes to compare: diffusers computes it
         if not torch.allclose(tensor.load(), original.load(), rtol=1e-6, atol=0):
             yield Finding(name, "differs from the source's frequencies")
     elif not same_bytes(tensor, original):
-        orders = row_orders(name.removesuffix(".weight"), original, source.architecture.attention_head_dim)
+        orders = _row_orders(name.removesuffix(".weight"), original, source)
         causes = [f": {cause}" for cause, reordered in orders.items() if same_bytes(tensor, reordered)]
         yield Finding(name, f"its bytes differ from the source's{''.join(causes[:1])}")
 
@@ -45,7 +50,7 @@ class Measured:
     finding: Finding | None
 
 
-def compare_quantized(layer: Layer, tensors: Mapping[str, Tensor], source: Checkpoint) -> Measured:
+def compare_quantized(layer: Layer, tensors: Mapping[str, Tensor], source: Weights) -> Measured:
     fmt, original = layer.format, source.tensors[f"{layer.name}.weight"]
     assert fmt is not None
     # AWQ rounded the weight after dividing it by this, so that is where its error is even.
@@ -84,7 +89,7 @@ def compare_quantized(layer: Layer, tensors: Mapping[str, Tensor], source: Check
         if mended is not None and (mended - source_rows(sample)).norm() < 0.95 * errors[sample].norm():
             return Measured(relative(errors), Finding(layer.name, UNSWIZZLED))
         return Measured(relative(errors), None)
-    orders = row_orders(layer.name, original, source.architecture.attention_head_dim)
+    orders = _row_orders(layer.name, original, source)
     reordered = {cause: source_rows(sample, weight) for cause, weight in orders.items()}
     tolerance = float(LAYER_LIMIT * allowed[sample].norm() / sizes[sample].norm().clamp(min=1e-30))
     if 0 < len(bad) < layer.shape[0] // 4:

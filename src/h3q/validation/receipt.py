@@ -2,21 +2,34 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from h3q import __version__
-from h3q.checkpoint.container import read_json
-from h3q.checkpoint.source import Checkpoint
+from h3q.checkpoint.container import Container, read_json
 from h3q.checkpoint.stored import OpenFile, Span, Stored
 from h3q.errors import H3QError
 from h3q.outputs import check_output, whole_file
 from h3q.report import Report
 
 SCHEMA = "h3q-validation-v1"
+
+
+class Weights(Protocol):
+    """A transformer checkpoint, a text encoder or a VAE."""
+
+    @property
+    def path(self) -> Path: ...
+    @property
+    def files(self) -> list[Path]: ...
+    @property
+    def container(self) -> Container: ...
+    @property
+    def tensors(self) -> Mapping[str, Stored]: ...
 
 
 @dataclass
@@ -91,7 +104,7 @@ def check_receipt_path(path: Path, inputs: list[Path], *, force: bool) -> None:
     check_output(path, force=force, inputs=inputs)
 
 
-def file_entry(checkpoint: Checkpoint, report: Report, *, hashed: bool) -> dict[str, Any]:
+def file_entry(checkpoint: Weights, report: Report, *, hashed: bool) -> dict[str, Any]:
     """The hash of shards is that of their bytes end to end, in the order of their names."""
     digest = hashlib.sha256()
     if hashed:

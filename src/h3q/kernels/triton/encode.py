@@ -16,7 +16,7 @@ _MIN_SCALE = tl.constexpr(MIN_SCALE)
 def encode(x: Tensor, encoding: Encoding | None, *, norm: Norm | None = None, swiglu: bool = False) -> Operand:
     x = unit_stride(x)
     rows, width = len(x), x.shape[1] // 2 if swiglu else x.shape[1]
-    out = x.new_empty((rows, width), dtype=encoding.dtype if encoding else x.dtype)
+    out = x.new_empty((rows, width), dtype=encoding.dtype if encoding else (norm.shift if norm else x).dtype)
     row_scale = x.new_empty(rows, dtype=torch.float32) if encoding else None
     gain, shift, index, eps = norm or (None, None, None, 0.0)
     block = max(256, triton.next_power_of_2(width))
@@ -66,7 +66,8 @@ def _encode_kernel(
         in_order = tl.reshape(tl.permute(tl.reshape(wide, (4, BLOCK // 256, 64)), (1, 0, 2)), (1, BLOCK))
         wide *= tl.reshape(steps.inverse_rms(in_order, eps, WIDTH), ())
         wide *= tl.load(gain_ptr + entry * gain_stride + columns, inside, 0.0)
-        x = (wide + tl.load(shift_ptr + entry * shift_stride + columns, inside, 0.0).to(tl.float32)).to(x.dtype)
+        shift = tl.load(shift_ptr + entry * shift_stride + columns, inside, 0.0)
+        x = (wide + shift.to(tl.float32)).to(shift.dtype)
     if row_scale_ptr is not None:
         v = x.to(tl.float32)
         if ROTATION >= 4:

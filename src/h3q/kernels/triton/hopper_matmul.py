@@ -51,7 +51,7 @@ def probe(device: torch.device) -> None:
     """Raise unless a small product compiles and comes out exact. Gluon changes between Triton's releases."""
     a = (torch.arange(256 * 1024, device=device) % 251 - 125).to(torch.int8).view(256, 1024)
     out = torch.empty((256, 256), dtype=torch.float32, device=device)
-    matmul(a, a[None], Epilogue((None, None, 0, None), (out, 256, None, 0, None)), swiglu=False)
+    matmul(a, a[None], Epilogue((None, None, 0, None, None, 0), (out, 256, None, 0, None)), swiglu=False)
     if not torch.equal(out.cpu().double(), a.cpu().double() @ a.cpu().double().T):
         raise RuntimeError("a test product came out wrong")
 

@@ -23,6 +23,7 @@ def matmul(
     dtype: torch.dtype,
     *,
     bias: Tensor | None = None,
+    addend: Tensor | None = None,
     swiglu: bool = False,
     residual: Residual | None = None,
 ) -> Tensor:
@@ -33,8 +34,16 @@ def matmul(
     w_scale = None if w.scale is None else w.scale.view(parts, -1)
     (m, k), n, out_parts = a.shape, b.shape[1], 1 if swiglu else parts
     out, gate, entry = residual or (a.new_empty((m, out_parts * n), dtype=dtype), None, None)
+    bias = None if bias is None else bias.contiguous()
     epilogue = Epilogue(
-        (x.scale, w_scale, 0 if w_scale is None else w_scale.stride(0), None if bias is None else bias.contiguous()),
+        (
+            x.scale,
+            w_scale,
+            0 if w_scale is None else w_scale.stride(0),
+            bias,
+            addend,
+            0 if addend is None else parts * n,
+        ),
         (out, out.stride(0), gate, 0 if gate is None else gate.stride(0), entry),
     )
     if backend_for(a.device).hopper and a.dtype != torch.float32:

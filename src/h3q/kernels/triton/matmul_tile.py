@@ -10,7 +10,8 @@ _BAND = tl.constexpr(16)  # row tiles that walk the weight together, sharing it 
 
 
 class Epilogue(NamedTuple):
-    scales: tuple[Tensor | None, Tensor | None, int, Tensor | None]  # of x, of w, w's stride between parts; the bias
+    # The scales of x and of w, and w's stride between parts; the bias; the addend and its stride.
+    scales: tuple[Tensor | None, Tensor | None, int, Tensor | None, Tensor | None, int]
     target: tuple[Tensor, int, Tensor | None, int, Tensor | None]  # the output and the gate with strides; gate entries
 
 
@@ -32,6 +33,9 @@ def scaled(
         y *= tl.load(scales[0] + rows, rows < m, 0.0)[:, None] * w_scale[None, :]
     if scales[3] is not None:
         y += tl.load(scales[3] + part * n + columns, columns < n, 0.0).to(tl.float32)[None, :]
+    if scales[4] is not None:
+        addend_ptrs = scales[4] + rows.to(tl.int64)[:, None] * scales[5] + (part * n + columns)[None, :]
+        y += tl.load(addend_ptrs, (rows < m)[:, None] & (columns < n)[None, :], 0.0).to(tl.float32)
     return y
 
 

@@ -1,0 +1,22 @@
+"""Opening a text encoder or a VAE for checking, when all that is known is its path and kind."""
+
+from pathlib import Path
+
+import torch
+
+from h3q.parts.part import Part
+from h3q.parts.text import open_text_encoder
+from h3q.parts.vae import open_audio_vae, open_video_vae
+
+
+def open_part(path: Path, kind: str, model: Path | None = None) -> Part:
+    """Its sizes are those in its own folder, or in the diffusers folder ``model``, or else the released ones."""
+
+    def settings(subfolder: str) -> Path | None:
+        return path if path.is_dir() else model and model / subfolder
+
+    if kind == "text encoder":
+        return open_text_encoder(path, settings("text_encoder"), torch.bfloat16, vision=None)
+    if kind == "video VAE":
+        return open_video_vae(path, settings("vae"), torch.device("cpu"))
+    return open_audio_vae(path, settings("audio_vae"))

@@ -1,0 +1,190 @@
+"""The memory plan: for each stage, what waits where and the peak that follows. It needs no weights."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from h3q.errors import H3QError
+from h3q.model.block import Execution
+from h3q.model.budget import GIB
+from h3q.model.memory import Room, Stack, limit_for
+from h3q.model.residence import Needs, Residence
+from h3q.model.stream import Placement
+from h3q.parts import text, vae, video_decoder
+from h3q.parts.part import Part
+from h3q.pipeline.request import FPS, GRID, Request
+from h3q.report import size_text
+
+_NOTHING = Room(0, 0)
+_LIBRARY_VRAM = 2**26  # cuBLAS's and cuDNN's workspaces
+_LIBRARY_RAM = 1.1 * GIB  # the CUDA libraries, Triton and the video encoder, which load when first used
+_LATER_LIBRARY_RAM = 0.5 * GIB  # the part of that which the text encoder doesn't load
+
+
+class Sizes(NamedTuple):
+    text_tokens: int  # with those of pictures and videos
+    patches: int  # the most that the vision tower sees at once
+    condition_tokens: int
+    longest_video: int  # frames of the longest reference; 1 for pictures, 0 for none
+    largest_pixels: int
+
+    def tokens(self, request: Request) -> int:
+        return self.text_tokens + self.condition_tokens + request.tokens
+
+
+def sizes_of(prompt_tokens: int, state: dict[str, Any]) -> Sizes:
+    """``state`` holds the keyframes and references as the models will see them."""
+    references = state.get("normalized_references") or []
+    pictures = [*(state.get("keyframes") or []), *(ref.image for ref in references if ref.kind == "image")]
+    areas = [picture.width * picture.height for picture in pictures]
+    videos = [(len(ref.frames), ref.frames[0].size // 3) for ref in references if ref.kind == "video"]
+    stills, films = sum(areas) // GRID**2, sum(-(-frames // FPS) * area for frames, area in videos) // GRID**2
+    conditions = stills + sum((max(1, (frames - 5) // 17) * 5 + 2) * area for frames, area in videos) // GRID**2
+    conditions += sum(ref.audio.shape[1] // 400 for ref in references if ref.has_audio)
+    longest = max([frames for frames, _ in videos] + [bool(areas)])
+    largest = max([frames * area for frames, area in videos] + areas, default=0)
+    return Sizes(
+        prompt_tokens + stills + films + 10 * len(references), 4 * max(stills, films), conditions, longest, largest
+    )
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    peak: Room
+    how: str
+    download: int = 0
+
+
+@dataclass(frozen=True)
+class Decoding:
+    blocks: Placement
+    tiles_at_once: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: list[Stage]
+    text: Placement
+    residence: Residence
+    execution: Execution
+    decoding: Decoding
+
+    def lines(self) -> list[str]:
+        return [
+            f"{stage.name:<13} VRAM {stage.peak.vram / GIB:5.2f} GiB   RAM {stage.peak.ram / GIB:5.2f} GiB   "
+            f"download {size_text(stage.download):>8}   {stage.how}"
+            for stage in self.stages
+        ]
+
+
+@dataclass(frozen=True)
+class Planner:
+    device: torch.device
+    room: Room
+    offload: bool
+    video_vae: Part
+    audio_vae: Part
+
+    def decoding(self, width: int, height: int, frames: int, beside: Room = _NOTHING) -> tuple[Decoding, Stage, Room]:
+        """Also returns what its blocks hold. More tiles at once come before resident blocks: fewer passes stream."""
+        stack, room = Stack.of(video_decoder.block_units(self.video_vae), self.device), self._left(beside)
+        for tiles in range(video_decoder.tile_count(self.video_vae, height, width), 0, -1):
+            work = video_decoder.work_bytes(self.video_vae, height, width, tiles, self.device)
+            placement = stack.place(room, work, offload=self.offload)
+            if stack.peak(placement, work) <= room.vram:
+                break
+        vram = max(stack.peak(placement, work), vae.audio_work_bytes(self.audio_vae, frames / FPS))
+        peak = Room(vram, stack.loading(placement).ram + 2 * 17 * 3 * width * height)
+        stage = self._stage("decoding", peak, beside, f"layers: {stack.describe(placement)}; {tiles} tiles at once")
+        return Decoding(placement, tiles), stage, stack.held(placement)
+
+    def whole(
+        self,
+        encoder: Part,
+        needs: Needs,
+        execution: Execution,
+        request: Request,
+        sizes: Sizes,
+        *,
+        prompts: int,
+        kept: bool,
+    ) -> Plan:
+        """With ``kept``, each part stays loaded through the others' stages."""
+        tokens, layers = sizes.tokens(request), Stack.of(text.layer_units(encoder), self.device)
+        text_work = text.work_bytes(encoder, sizes.text_tokens, sizes.patches)
+        size = request.width, request.height, request.frames
+        # What stays must leave room for the other stages' work, even with all their layers streamed.
+        streaming = replace(self, offload=True)
+        others = max(layers.peak(Placement(), text_work), self._encoding(sizes), streaming.decoding(*size)[1].peak.vram)
+        residence = needs.place(self._left(), tokens, execution, offload=self.offload)
+        while kept and residence.blocks.resident and needs.held(residence).vram + others > self._left().vram:
+            smaller = Room(
+                needs.peak(residence, tokens, replace(execution, attn_chunk_budget=0.25)).vram - 1, self.room.ram
+            )
+            residence = needs.place(smaller, tokens, execution)
+        fits = needs.smallest(residence, tokens, execution) <= self._left().vram
+        execution = (
+            needs.fit(residence, self._left().vram, execution, tokens)
+            if fits
+            else replace(execution, attn_chunk_budget=1e-6)
+        )
+        denoising, held = needs.peak(residence, tokens, execution), needs.held(residence) if kept else _NOTHING
+
+        # A kept decoder or text encoder stays on the device only if all of it fits beside every stage's peak.
+        spare = self._left().vram - max(denoising.vram, held.vram + others)
+        decoder_bytes = sum(unit.nbytes for unit in video_decoder.block_units(self.video_vae))
+        decoding, decoding_stage, decoder = (streaming if kept and spare < decoder_bytes else self).decoding(
+            *size, held
+        )
+        decoder = decoder if kept else _NOTHING
+        text_placement = Placement()  # used once, each layer is best read just before its turn
+        if kept or prompts > 1:
+            crowded = kept and spare - decoder.vram < layers.count * layers.each
+            text_placement = layers.place(self._left(held + decoder), text_work, offload=self.offload or crowded)
+        encoder_held = layers.held(text_placement) if kept else _NOTHING
+
+        unloaded = _LATER_LIBRARY_RAM * layers.on_gpu
+        text_peak = Room(layers.peak(text_placement, text_work), layers.loading(text_placement).ram - unloaded)
+        how = f"blocks: {needs.blocks.describe(residence.blocks)}; chunk budget {execution.attn_chunk_budget:g}"
+        stages = [
+            self._stage("text encoder", text_peak, held + decoder, f"layers: {layers.describe(text_placement)}"),
+            self._stage(
+                "conditioning", Room(self._encoding(sizes), 0), held + decoder + encoder_held, "the VAEs' encoders"
+            ),
+            self._stage("denoising", denoising, decoder + encoder_held, f"{tokens:,} tokens; {how}"),
+            replace(decoding_stage, peak=decoding_stage.peak + encoder_held),
+        ]
+        stages = [stage for stage in stages if stage.name != "conditioning" or sizes.longest_video]
+        return Plan(stages, text_placement, residence, execution, decoding)
+
+    def overflow(self, stages: list[Stage]) -> Stage | None:
+        worst = max(stages, key=lambda stage: stage.peak.vram)
+        return worst if worst.peak.vram > self.room.vram else None
+
+    def refusal(self, stage: Stage, instead: str) -> H3QError:
+        needs, has = limit_for(stage.peak.vram), limit_for(self.room.vram, round_up=False)
+        return H3QError(
+            f"the {stage.name} stage needs {needs} on {self.device}, and may use {has}. Allow {needs}{instead}."
+        )
+
+    def _encoding(self, sizes: Sizes) -> float:
+        """The FP32 encoder's activations for one tile of up to 17 frames, and the pixels a few times over."""
+        if not sizes.longest_video:
+            return 0
+        model = self.video_vae.model
+        tile = (
+            model.tile_sample_min_height**2 * min(sizes.longest_video + 2, 19) * model.config.block_out_channels[0] * 4
+        )
+        weights = self.video_vae.unit(*vae.VIDEO_ENCODER).nbytes + self.audio_vae.unit(*vae.AUDIO_ENCODER).nbytes
+        return float(1.5 * weights + 7 * tile + 27 * sizes.largest_pixels)
+
+    def _left(self, beside: Room = _NOTHING) -> Room:
+        on_gpu = self.device.type == "cuda"
+        return self.room - beside - Room(_LIBRARY_VRAM * on_gpu, _LIBRARY_RAM * on_gpu)
+
+    def _stage(self, name: str, peak: Room, beside: Room, how: str) -> Stage:
+        process = Room(0, psutil.Process().memory_info().rss) + (self.room - self._left())
+        return Stage(name, peak + beside + process, how)

@@ -1,0 +1,55 @@
+"""Where a layer waits changes no bit, and a limit is kept or refused."""
+
+import re
+
+import pytest
+import torch
+
+import h3q
+from h3q.checkpoint.source import open_checkpoint
+from h3q.model.block import Execution
+from h3q.model.load import Loader
+from h3q.model.residence import Residence
+from h3q.model.stream import Placement
+from h3q.parts.vae import open_video_vae
+from helpers import decoded, edited, packed_inputs, predict
+
+
+@pytest.fixture(scope="module")
+def seven_blocks(int8_file):
+    """Enough that each of the two slots and buffers is used again."""
+
+    def deepen(tensors):
+        for name in [name for name in tensors if name.startswith("blocks.0.")]:
+            for i in range(2, 7):
+                tensors[name.replace("0", str(i), 1)] = tensors[name].roll(i * ("comfy" not in name), 0)
+
+    return edited(int8_file, int8_file.with_name("seven.safetensors"), deepen)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("placement", [(0, 7), (0, 0), (2, 2), (6, 0)])
+def test_blocks(seven_blocks, device, placement, dtype):
+    loader, inputs = Loader.plan(open_checkpoint(seven_blocks), dtype), packed_inputs(device=device)
+    expected = predict(loader.transformer(device, Execution()), inputs)
+    model = loader.transformer(device, Execution(), Residence(Placement(*placement), Placement()))
+    for _ in range(2):
+        assert torch.equal(predict(model, inputs), expected)
+
+
+def test_a_refusal_names_a_limit_that_works(seven_blocks, device):
+    options, inputs = {"device": device, "tokens": 300}, packed_inputs(device=device)
+    with pytest.raises(h3q.H3QError, match="needs") as refusal:
+        h3q.load_transformer(seven_blocks, max_vram=1e-4, **options)
+    enough = float(re.search(r"needs ([\d.]+) GiB", str(refusal.value))[1])
+    model = h3q.load_transformer(seven_blocks, max_vram=enough, **options)
+    assert torch.equal(predict(model, inputs), predict(h3q.load_transformer(seven_blocks, **options), inputs))
+
+
+def test_the_video_decoder(model_folder, device):
+    vae, latents = open_video_vae(*[model_folder / "vae"] * 2, device), torch.randn(1, 24, 7, 18, 18)
+    expected = decoded(vae, latents, 22, device, (2, 0), 4)
+    for placement, tiles in (((0, 2), 3), ((0, 0), 1)):
+        assert torch.equal(decoded(vae, latents, 22, device, placement, tiles), expected)
+    on_cpu = decoded(open_video_vae(*[model_folder / "vae"] * 2, torch.device("cpu")), latents, 22)
+    assert (expected.float() - on_cpu).abs().max() <= 2
