@@ -1,4 +1,4 @@
-"""Write a full-size H3 of random weights, 53 GB, for whole_run.py and decode_speed.py.
+"""Write a full-size H3 of random weights, 56 GB, for whole_run.py, streaming.py and decode_speed.py.
 
 python benchmarks/full_size.py FOLDER
 
@@ -6,6 +6,7 @@ The transformer is pruned INT8, the text encoder INT8 and the video VAE FP16, as
 one shape share their values, which changes no time and no memory figure.
 """
 
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,7 @@ from h3q.parts.text import open_text_encoder
 from h3q.parts.tokenizer import FIRST_SPECIAL_ID, VISION_TOKENS
 from h3q.parts.vae import open_audio_vae, open_video_vae
 
+DECODER_LINEAR = re.compile(r"transformer_blocks\.\d+\.(attn\.to|ff)")
 PRUNED = Architecture(timestep_input_dim=0, time_embed_hidden_size=0, time_embed_dim=8, adaln_curve_grid=1025)
 
 
@@ -68,6 +70,8 @@ def main(folder):
         statistics = {"latents_mean": torch.zeros(channels), "latents_std": torch.ones(channels)}
         layout = {key: Stored(dtype, tensor.shape) for key, tensor in part.tensors.items()}
         write(folder / f"{name}.safetensors", layout, fixed=statistics)
+        if name == "vae":
+            write(folder / "vae_int8.safetensors", layout, DECODER_LINEAR.search, statistics)
     tensors = random_checkpoint(PRUNED).tensors
     rope = {"rope.inv_freq": tensors["rope.inv_freq"].load()}
     write(folder / "transformer.safetensors", tensors, BLOCK_LINEAR.fullmatch, rope)

@@ -21,25 +21,21 @@ from h3q.model.block import Execution
 from h3q.model.budget import DEFAULT_BUDGET
 from h3q.model.load import Loader
 from h3q.model.memory import find_room
-from h3q.model.stream import Stream
-from h3q.parts import text
 from h3q.parts.tokenizer import count_tokens
 from h3q.pipeline import request as defaults
 from h3q.pipeline import sampler
-from h3q.pipeline.decode import Decoder
-from h3q.pipeline.jobs import Job, fingerprint, make_jobs, unfinished
+from h3q.pipeline.jobs import fingerprint, make_jobs, unfinished
 from h3q.pipeline.latents import Latents, latents_path
 from h3q.pipeline.media import load_media
 from h3q.pipeline.models import Models, open_models
 from h3q.pipeline.plan import Plan, Planner, Sizes, sizes_of
 from h3q.pipeline.request import Request, make_request
 from h3q.pipeline.sources import AUDIO, EVERYTHING, TEXT, TOKENIZER, VIDEO, Sources, locate_parts
-from h3q.pipeline.turns import turn
+from h3q.pipeline.stages import Stages
 from h3q.report import Report
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_PROMPTS = 16
 _STAGE_PARTS = {"text encoder": (TEXT, TOKENIZER), "denoising": (TRANSFORMER,), "decoding": (VIDEO, AUDIO)}
 
 
@@ -103,7 +99,6 @@ class Pipeline:
         self._find_room = partial(find_room, self.device, max_vram, max_ram)
         self._room, self._offload, self._kept, self._progress = self._find_room(), offload_to_cpu, keep_loaded, progress
         self._models: Models | None = None
-        self._encoded: dict[str, sampler.State] = {}  # by prompt and media
 
     def generate(
         self,
@@ -180,9 +175,12 @@ class Pipeline:
             job.define(shared, resume=resume)
         self._announce(report, models, plan, replace(request, **shifts))
 
+        stages = Stages(models, plan, self.device, report, self._kept)
         try:
-            self._denoise(report, models, plan, [job for job in jobs if not job.denoised], state, shared)
-            self._decode(report, models, plan, jobs, force=force, keep_latents=keep_latents)
+            stages.begin()
+            if waiting := [job for job in jobs if not job.denoised]:
+                stages.denoise(waiting, stages.encode(waiting, state, shared))
+            stages.decode(jobs, force=force, keep_latents=keep_latents)
         except BaseException:
             models.drop()
             for job in (job for job in jobs if job.latents and latents_path(job.path).exists()):
@@ -248,78 +246,6 @@ class Pipeline:
         )
         for line in plan.lines():
             report.say(line)
-
-    def _denoise(
-        self, report: Report, models: Models, plan: Plan, jobs: list[Job], state: sampler.State, shared: dict[str, Any]
-    ) -> None:
-        if models.plan and (models.plan.text, models.plan.residence, models.plan.decoding.blocks) != (
-            plan.text,
-            plan.residence,
-            plan.decoding.blocks,
-        ):
-            models.drop()
-        models.plan = plan if self._kept else None
-        if not jobs:
-            return
-        keys = {
-            job.request.prompt: repr(
-                (job.request.prompt, shared, state["width"], state["height"], state["num_frames"])
-                if models.task != "t2va"
-                else job.request.prompt
-            )
-            for job in jobs
-        }
-        encoded = {key: self._encoded[key] for key in keys.values() if key in self._encoded}
-        with turn(report, "text encoder", self.device):
-            for prompt, key in keys.items():
-                if key not in encoded:
-                    models.text_layers = models.text_layers or Stream(
-                        text.layer_units(models.encoder), self.device, plan.text
-                    )
-                    with text.running(models.encoder, models.text_layers) as encoder:
-                        encoded[key] = sampler.encode_prompt(encoder, models.tokenizer, prompt, state, self.device)
-            if not self._kept:
-                models.drop_text()
-        self._encoded = dict([*(self._encoded | encoded).items()][-_REMEMBERED_PROMPTS:])
-        if models.task != "t2va":
-            with turn(report, "conditioning", self.device):
-                state = state | sampler.encode_media(models.video_vae, models.audio_vae, state, self.device)
-
-        checkpoint = models.loader.checkpoint
-        if models.transformer is None:
-            with (
-                turn(report, "loading", self.device),
-                report.bar("loading", checkpoint.architecture.num_layers) as advance,
-            ):
-                models.transformer = models.loader.transformer(
-                    self.device, plan.execution, plan.residence, None, advance
-                )
-        models.transformer.execution = plan.execution
-        steps = sum(job.request.steps - (job.latents.steps_done if job.latents else 0) for job in jobs)
-        with turn(report, "denoising", self.device), report.bar("denoising", steps) as advance:
-            denoiser = sampler.Denoiser(models.transformer, checkpoint.path, models.video_vae, models.audio_vae)
-            for job in jobs:
-                for latents in denoiser.steps(
-                    models.task, job.request, state | encoded[keys[job.request.prompt]], job.latents
-                ):
-                    job.advance(latents)
-                    advance(1)
-            del denoiser
-            models.transformer = models.transformer if self._kept else None
-
-    def _decode(
-        self, report: Report, models: Models, plan: Plan, jobs: list[Job], *, force: bool, keep_latents: bool
-    ) -> None:
-        with turn(report, "decoding", self.device):
-            models.decoder = models.decoder or Decoder(models.video_vae, models.audio_vae, self.device, plan.decoding)
-            models.decoder.decoding = plan.decoding
-            for job in jobs:
-                assert job.latents is not None and job.settings is not None
-                models.decoder.write(job.path, job.latents, job.settings, force=force)
-                if not keep_latents:
-                    latents_path(job.path).unlink()
-                report.say(f"wrote {job.path}, seed {job.request.seed}")
-            models.decoder = models.decoder if self._kept else None
 
 
 def generate(prompt: str | Sequence[str], output: PathLike, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """The parts for one task: opened and checked against one another at once, and loaded when a stage needs them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Models:
     audio_vae: Part
     tokenizer: Any  # None in a dry run that hasn't downloaded it
     downloads: dict[str, int]
+    encoded: dict[str, dict[str, Any]] = field(default_factory=dict)  # by prompt and media
     # What is loaded, and the plan that it was loaded under.
     plan: Plan | None = None
     text_layers: Stream[None] | None = None

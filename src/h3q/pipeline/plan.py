@@ -29,6 +29,7 @@ class Sizes(NamedTuple):
     condition_tokens: int
     longest_video: int  # frames of the longest reference; 1 for pictures, 0 for none
     largest_pixels: int
+    longest_sound: int  # samples
 
     def tokens(self, request: Request) -> int:
         return self.text_tokens + self.condition_tokens + request.tokens
@@ -45,9 +46,9 @@ def sizes_of(prompt_tokens: int, state: dict[str, Any]) -> Sizes:
     conditions += sum(ref.audio.shape[1] // 400 for ref in references if ref.has_audio)
     longest = max([frames for frames, _ in videos] + [bool(areas)])
     largest = max([frames * area for frames, area in videos] + areas, default=0)
-    return Sizes(
-        prompt_tokens + stills + films + 10 * len(references), 4 * max(stills, films), conditions, longest, largest
-    )
+    sound = max((ref.audio.shape[1] for ref in references if ref.has_audio), default=0)
+    text_tokens = prompt_tokens + stills + films + 10 * len(references)
+    return Sizes(text_tokens, 4 * max(stills, films), conditions, longest, largest, sound)
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Planner:
                 break
         vram = max(stack.peak(placement, work), vae.audio_work_bytes(self.audio_vae, frames / FPS))
         peak = Room(vram, stack.loading(placement).ram + 2 * 17 * 3 * width * height)
-        stage = self._stage("decoding", peak, beside, f"layers: {stack.describe(placement)}; {tiles} tiles at once")
+        stage = self._stage("decoding", peak, beside, f"layers: {stack.describe(placement)}; tiles at once: {tiles}")
         return Decoding(placement, tiles), stage, stack.held(placement)
 
     def whole(
@@ -171,15 +172,16 @@ class Planner:
         )
 
     def _encoding(self, sizes: Sizes) -> float:
-        """The FP32 encoder's activations for one tile of up to 17 frames, and the pixels a few times over."""
+        """The encoders' weights, and the larger of their activations: for a tile of up to 17 frames, or for a sound."""
         if not sizes.longest_video:
             return 0
-        model = self.video_vae.model
-        tile = (
-            model.tile_sample_min_height**2 * min(sizes.longest_video + 2, 19) * model.config.block_out_channels[0] * 4
-        )
-        weights = self.video_vae.unit(*vae.VIDEO_ENCODER).nbytes + self.audio_vae.unit(*vae.AUDIO_ENCODER).nbytes
-        return float(1.5 * weights + 7 * tile + 27 * sizes.largest_pixels)
+        video, audio = self.video_vae.model.config, self.audio_vae.model.config
+        frame = self.video_vae.model.tile_sample_min_height**2 * video.block_out_channels[0] * 4
+        pictures = 7 * (min(sizes.longest_video, 17) + 1) * frame + 27 * sizes.largest_pixels
+        sound = 8 * sizes.longest_sound * 2 * audio.encoder_dim * 4
+        weights = self.video_vae.unit(*vae.VIDEO_ENCODER).nbytes
+        weights += 2 * self.audio_vae.unit(*vae.AUDIO_ENCODER).nbytes if sound else 0  # twice, for weight norm
+        return float(weights + max(pictures, sound))
 
     def _left(self, beside: Room = _NOTHING) -> Room:
         on_gpu = self.device.type == "cuda"
