@@ -6,13 +6,16 @@ import re
 import av
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import h3q
 from h3q.checkpoint.stored import Stored
 from h3q.model.load import Loader
 from h3q.pipeline import jobs, sampler
-from helpers import DATA, edited
+from h3q.pipeline.latents import load_latents
+from helpers import DATA, edited, metadata_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SMALL = {"width": 64, "height": 32, "video_frames": 22, "steps": 3}
@@ -76,6 +79,16 @@ def test_models_load_once_and_a_prompt_is_encoded_once(generate, model_folder, t
     assert calls == ["encode_prompt", "encode_prompt", "transformer"]
 
 
+def test_a_retouched_keyframe_is_encoded_again(generate, model_folder, tmp_path):
+    picture, path, pipeline = Image.new("RGB", (2048, 1024), "red"), tmp_path / "a.bmp", h3q.Pipeline(model_folder)
+    picture.save(path)
+    pipeline.generate("A fox.", tmp_path / "a.mp4", init_img=path, **SMALL)
+    picture.paste("blue", (0, 1015, 2048, 1020))
+    picture.save(path)
+    again = pipeline.generate("A fox.", tmp_path / "b.mp4", init_img=path, **SMALL)
+    assert same(again, generate("c.mp4", init_img=path))
+
+
 def test_a_dry_run_reads_no_weights_and_a_refusal_says_what_fits(cli, model_folder, tmp_path, monkeypatch):
     command = "generate", "-p", "x", "--model", model_folder, "-o", tmp_path / "a.mp4", *FLAGS
     with monkeypatch.context() as patch:
@@ -102,3 +115,18 @@ def test_saved_latents_of_version_1_decode(model_folder, tmp_path):
     saved = DATA / "version1.latents.safetensors"
     with av.open(h3q.decode(saved, tmp_path / "a.mp4", model=model_folder)) as clip:
         assert [(frame.width, frame.height) for frame in clip.decode(video=0)] == [(64, 32)] * 22
+
+
+@given(
+    st.sampled_from(["version", "steps_done", "settings", "frames", "steps"]), st.from_type(int | float | str | None)
+)
+def test_a_changed_record_loads_or_is_refused(tmp_path_factory, key, value):
+    source, path = DATA / "version1.latents.safetensors", tmp_path_factory.getbasetemp() / "changed.safetensors"
+    record = json.loads(metadata_of(source)["h3q_latents"])
+    (record if key in record else record["settings"])[key] = value
+    try:
+        latents, settings = load_latents(edited(source, path, metadata={"h3q_latents": json.dumps(record)}))
+    except h3q.H3QError as refusal:
+        assert path.name in str(refusal)
+    else:
+        assert (latents.steps_done, settings["frames"]) == (1, 22)

@@ -24,7 +24,7 @@ from h3q.model.memory import find_room
 from h3q.parts.tokenizer import count_tokens
 from h3q.pipeline import request as defaults
 from h3q.pipeline import sampler
-from h3q.pipeline.jobs import fingerprint, make_jobs, unfinished
+from h3q.pipeline.jobs import fingerprint, make_jobs, media_hash, unfinished
 from h3q.pipeline.latents import Latents, latents_path
 from h3q.pipeline.media import load_media
 from h3q.pipeline.models import Models, open_models
@@ -165,11 +165,9 @@ class Pipeline:
         plan = self._plan(models, request, sizes_of(longest, state), len(set(prompts)))
         if dry_run:
             return plan
-        given = [Path(file) for file in (init_img, end_img, *(file for kind in references for file in kind)) if file]
-        shared = self._shared_settings(models) | {
-            "media": [fingerprint([file]) for file in given],
-            "keyframes": [bool(init_img), bool(end_img)],
-        }
+        given = [[init_img], [end_img], *references]
+        shared = self._shared_settings(models)
+        shared["media"] = [[media_hash(Path(file)) for file in kind if file] for kind in given]
         for job in jobs:
             job.request = replace(job.request, **shifts)
             job.define(shared, resume=resume)

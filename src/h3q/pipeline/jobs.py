@@ -73,3 +73,9 @@ def fingerprint(files: Container | Sequence[Path]) -> str:
         for start in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
             digest.update(file.read(start, _SAMPLE_BYTES))
     return digest.hexdigest()[:16]
+
+
+def media_hash(path: Path) -> str:
+    """Of every byte: retouching an uncompressed picture changes neither its size nor most samples."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -41,12 +41,8 @@ def load_latents(path: Path) -> tuple[Latents, dict[str, Any]]:
         record = parse_object(file.metadata[KEY])
         if record["version"] > VERSION:
             raise H3QError(f"{path} was written by a newer h3q. Upgrade h3q to open it.")
-        settings, done, video, audio = (
-            record["settings"],
-            record["steps_done"],
-            file.tensors["video"],
-            file.tensors["audio"],
-        )
+        settings, done = record["settings"], record["steps_done"]
+        video, audio = file.tensors["video"], file.tensors["audio"]
         frames, (_, _, latent_frames, height, width) = settings["frames"], video.shape
         sound = type(frames) is type(done) is int and 0 < done <= settings["steps"] and 0 < frames <= MAX_FRAMES
         sound = sound and (video.shape[0], latent_frames, frames % 17) == (1, frames // 17 * 5 + 2, 5)
