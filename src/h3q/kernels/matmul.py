@@ -47,9 +47,11 @@ def matmul_torch(
 ) -> Tensor:
     columns = w.values.shape[:-1].numel() // (2 if swiglu else 1)
     out = residual.stream if residual else x.values.new_empty((len(x.values), columns), dtype=dtype)
+    if addend is not None and w.scale is None:  # the sum is rounded once, so the product must stay in FP32
+        w, bias = Operand(w.values.float()), None if bias is None else bias.float()
     for rows in spans(len(out), 4 * ROW_TILE):
         if x.scale is None or w.scale is None:
-            y = _float_product(x.values[rows], w.values, bias)
+            y = _float_product(x.values[rows].to(w.values.dtype), w.values, bias)
         else:
             y = _code_product(x.values[rows], w.values) * (x.scale[rows, None] * w.scale.flatten())
             y = y if bias is None else y + bias.float()
