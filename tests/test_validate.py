@@ -332,3 +332,12 @@ def test_a_comfyui_that_cant_run_is_no_pass(int8_file, tmp_path):
     assert "could not start" in outcome()
     (tmp_path / "comfy" / "cli_args.py").write_text("class args: pass")
     assert "too old" in outcome()
+
+
+def test_frequencies_that_diffusers_computes_may_differ_in_their_last_bit(int8_file, model_folder, tmp_path):
+    def errors(factor):
+        path = edited(int8_file, tmp_path / "a.safetensors", lambda tensors: tensors["rope.inv_freq"].mul_(factor))
+        return h3q.validate(path, src=model_folder, progress=False).errors
+
+    assert errors(1 + 2**-23) == []
+    assert errors(1.01) == ["rope.inv_freq: differs from the source's frequencies"]

@@ -35,7 +35,8 @@ def compare_dense(name: str, tensor: Stored, source: Weights) -> Iterator[Findin
         yield Finding(name, "is not in the source")
     elif str(original) != str(tensor):
         yield Finding(name, f"is {tensor}, but {original} in the source")
-    elif name == "rope.inv_freq" and not original.spans:  # no bytes to compare: diffusers computes it
+    elif name == "rope.inv_freq" and isinstance(source, Checkpoint) and source.layout == "diffusers":
+        # There are no bytes to compare: diffusers computes it.
         if not torch.allclose(tensor.load(), original.load(), rtol=1e-6, atol=0):
             yield Finding(name, "differs from the source's frequencies")
     elif not same_bytes(tensor, original):
