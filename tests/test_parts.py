@@ -178,3 +178,10 @@ def test_special_tokens_stay_whole_with_a_stock_tokenizer(tmp_path):
         tmp_path
     )
     assert len(set(open_tokenizer(tmp_path, 300)("".join(SPECIAL_TOKENS))["input_ids"])) == 7
+
+
+def test_a_vae_whose_q_k_and_v_each_have_one_scale_is_refused(model_folder, tmp_path):
+    (source,) = (model_folder / "vae").glob("*.safetensors")
+    path = quantized_by_kitchen(source, tmp_path / "a.sft", lambda key: ".attn.to_" in key, "int8 one scale")
+    with pytest.raises(h3q.H3QError, match="can't reorder"):
+        decoded(vae.open_video_vae(path, model_folder / "vae", CPU).checked(), torch.randn(1, 24, 7, 2, 2), 22)

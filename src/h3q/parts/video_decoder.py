@@ -59,11 +59,15 @@ def _block_layers(vae: Part, block: str) -> dict[str, Layer]:
         vae.survey.layers[f"{block}.{name}"]
         for name in ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2")
     )
-    if not q.format == k.format == v.format or any(x.format and x.format.name not in ("int8", "fp8") for x in (q, fc1)):
-        raise H3QError(f"{vae.path} quantizes {block} in a way that h3q can't reorder. Use the FP16 or INT8 VAE.")
 
     def by_row(layer: Layer, suffix: str) -> bool:
         return layer.tensors[suffix].shape[:1] == layer.shape[:1]
+
+    # A stacked layer has one format, and room for only one of any scale that covers a whole weight.
+    shared = [(x.format, {s: t for s, t in x.tensors.items() if not by_row(x, s)}) for x in (q, k, v)]
+    in_rows = all(x.format is None or x.format.name in ("int8", "fp8") for x in (q, fc1))
+    if not (in_rows and shared[0] == shared[1] == shared[2]):
+        raise H3QError(f"{vae.path} quantizes {block} in a way that h3q can't reorder. Use the FP16 or INT8 VAE.")
 
     qkv = {s: Stored.stacked([x.tensors[s] for x in (q, k, v)]) if by_row(q, s) else t for s, t in q.tensors.items()}
     swapped = {s: layouts.swap_halves(t) if by_row(fc1, s) else t for s, t in fc1.tensors.items()}
