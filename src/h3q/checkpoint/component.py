@@ -3,15 +3,15 @@
 import re
 from collections.abc import Collection
 
-TRANSFORMER = "transformer"
-OTHER_PARTS = ("text encoder", "video VAE", "audio VAE")
+TRANSFORMER, TEXT, VIDEO, AUDIO = "transformer", "text encoder", "video VAE", "audio VAE"
+OTHER_PARTS = (TEXT, VIDEO, AUDIO)
 PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "transformer.", "model.")
 
 _SIGNS = {
     "LoRA": r"[._]lora_(A|B|up|down)\b|\.lokr_w|\.hada_w",
-    "text encoder": r"embed_tokens\.weight$",
-    "audio VAE": r"\.resblocks\.\d+\.",
-    "video VAE": r"(^|\.)(post_quant_conv|decoder\.x_embedder|decoder\.conv_in)\.",
+    TEXT: r"embed_tokens\.weight$",
+    AUDIO: r"\.resblocks\.\d+\.",
+    VIDEO: r"(^|\.)(post_quant_conv|decoder\.x_embedder|decoder\.conv_in)\.",
     "MiniMax-H3-Image transformer": r"(^|\.)video_patch_proj\.weight$",
 }
 

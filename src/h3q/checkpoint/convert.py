@@ -13,7 +13,7 @@ from torch import Tensor
 from h3q.checkpoint import text_encoder
 from h3q.checkpoint.adapt import adapt, merged
 from h3q.checkpoint.architecture import BLOCK_LINEAR
-from h3q.checkpoint.component import identify
+from h3q.checkpoint.component import TEXT, identify
 from h3q.checkpoint.container import Container, read_container, writing_safetensors
 from h3q.checkpoint.declarations import read_declarations
 from h3q.checkpoint.lora import Lora, LoraSpec, read_loras
@@ -65,7 +65,7 @@ def quantize(
         progress: show a progress bar and a summary on standard error.
     """
     dst, report = Path(dst).expanduser(), Report(progress)
-    if identify((container := read_container(locate(src), text_encoder.is_used)).tensors) == "text encoder":
+    if identify((container := read_container(locate(src), text_encoder.is_used)).tensors) == TEXT:
         if prune or loras or qkv_order:
             raise H3QError(f"{src} is a text encoder, which takes no --prune, --lora or --qkv-order. Leave them out.")
         plan = plan_text_encoder(locate(src), container, format, keep)

@@ -144,11 +144,12 @@ class Loader:
     def needs(self, device: torch.device) -> Needs:
         arch = self.checkpoint.architecture
         blocks, refiner = (Stack.of(units, device) for units in self._stacks(device))
-        adaln = Stack.of(self._adaln_units(device), device)
+        projections = self._adaln_units(device)
+        adaln = Stack.of(projections, device)
         stays = adaln.count * adaln.stored <= RESIDENT_ADALN_BYTES
         small = [name for name in self.layers if "blocks." not in name and "adaln" not in name]
         fixed = sum(self._linear_unit(name, device).nbytes for name in small)
-        fixed += sum(unit.nbytes for unit in self._adaln_units(device)) * stays
+        fixed += sum(unit.nbytes for unit in projections) * stays
         footprints = [
             BlockFootprint.of(
                 self._block_layers(f"blocks.{i}", device), self.formats, arch.attention_head_dim, self.dtype, device

@@ -14,8 +14,8 @@ from h3q.model.memory import Room, Stack, limit_for
 from h3q.model.stream import Placement
 
 # Down to 0.25 a smaller budget costs about 2%, which is less than streaming can. Below that it is the last resort.
-_BUDGETS = (2.0, 1.0, 0.5, 0.25, 0.125, 0.06, 0.03, 1e-6)
-_CHEAP_BUDGET = 0.25
+BUDGETS = (2.0, 1.0, 0.5, 0.25, 0.125, 0.06, 0.03, 1e-6)
+CHEAP_BUDGET = 0.25
 _TIMESTEPS = 4  # the most that a step has: video, audio and their conditions
 
 
@@ -58,7 +58,7 @@ class Needs:
 
     def place(self, room: Room, tokens: int, execution: Execution, *, offload: bool = False) -> Residence:
         """The most resident blocks that leave room for a cheap budget. ``fit`` says whether the result fits."""
-        lean = replace(execution, attn_chunk_budget=min(execution.attn_chunk_budget or _CHEAP_BUDGET, _CHEAP_BUDGET))
+        lean = replace(execution, attn_chunk_budget=min(execution.attn_chunk_budget or CHEAP_BUDGET, CHEAP_BUDGET))
         whole = Residence(Placement(self.blocks.count), Placement(self.refiner.count))
         if not offload and self.peak(whole, tokens, lean).vram <= room.vram:
             return whole
@@ -74,7 +74,7 @@ class Needs:
         return residence
 
     def smallest(self, residence: Residence, tokens: int, execution: Execution, batch: int = 1) -> float:
-        return self.peak(residence, tokens, replace(execution, attn_chunk_budget=_BUDGETS[-1]), batch).vram
+        return self.peak(residence, tokens, replace(execution, attn_chunk_budget=BUDGETS[-1]), batch).vram
 
     def require_storable(self, residence: Residence) -> None:
         if self.quantizes and self.blocks.on_gpu and self.blocks.on_disk(residence.blocks):
@@ -90,7 +90,7 @@ class Needs:
         if vram is None:
             return execution
         asked = execution.attn_chunk_budget
-        for budget in (asked, *(budget for budget in _BUDGETS if budget < asked or not asked)):
+        for budget in (asked, *(budget for budget in BUDGETS if budget < asked or not asked)):
             lowered = replace(execution, attn_chunk_budget=budget)
             if self.peak(residence, tokens, lowered, batch).vram <= vram:
                 return lowered

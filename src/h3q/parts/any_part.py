@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from h3q.checkpoint.component import TEXT, VIDEO
 from h3q.parts.part import Part
 from h3q.parts.text import open_text_encoder
 from h3q.parts.vae import open_audio_vae, open_video_vae
@@ -15,8 +16,8 @@ def open_part(path: Path, kind: str, model: Path | None = None) -> Part:
     def settings(subfolder: str) -> Path | None:
         return path if path.is_dir() else model and model / subfolder
 
-    if kind == "text encoder":
+    if kind == TEXT:
         return open_text_encoder(path, settings("text_encoder"), torch.bfloat16, vision=None)
-    if kind == "video VAE":
+    if kind == VIDEO:
         return open_video_vae(path, settings("vae"), torch.device("cpu"))
     return open_audio_vae(path, settings("audio_vae"))

@@ -1,6 +1,6 @@
 """The Qwen3-VL text encoder, cut after the layer that conditions H3, with its layers streamed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Qwen3VLConfig, Qwen3VLModel
 
+from h3q.checkpoint.component import TEXT
 from h3q.checkpoint.container import Container, read_container
 from h3q.checkpoint.stored import Stored
 from h3q.checkpoint.survey import Finding, Layer
@@ -47,7 +48,7 @@ def open_text_encoder(
     container = Container() if absent else read_container(path, partial(is_used, vision=vision is not False))
     tensors = {_model_name(name): tensor for name, tensor in as_comfyui(container).tensors.items()}
     if not absent:
-        require_kind(path, container, "text encoder")
+        require_kind(path, container, TEXT)
     has_vision = absent or any(name.startswith("visual.") for name in tensors)
     if vision and not has_vision:
         raise H3QError(f"{path} has no vision tower, which pictures and videos need. Use H3's whole text encoder.")
@@ -105,8 +106,8 @@ class _Rows(nn.Module):
             by_row = tensor.shape[:1] == (count,)
             return Stored.stacked([tensor.rows(token, token + 1) for token in tokens.tolist()]) if by_row else tensor
 
-        stored: Mapping[str, Stored] = {suffix: gathered(tensor) for suffix, tensor in self.table.tensors.items()}
-        rows, fmt = replace(self.table, tensors=dict(stored)).load(ids.device), self.table.format
+        stored = {suffix: gathered(tensor) for suffix, tensor in self.table.tensors.items()}
+        rows, fmt = replace(self.table, tensors=stored).load(ids.device), self.table.format
         return (codec.decode(rows, fmt, (len(tokens), width)) if fmt else rows["weight"]).to(self.dtype)[places]
 
 

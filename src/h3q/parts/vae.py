@@ -9,6 +9,7 @@ from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio
 from torch import Tensor
 
 from h3q.checkpoint import vae_layouts
+from h3q.checkpoint.component import AUDIO, VIDEO
 from h3q.checkpoint.container import Container, read_container
 from h3q.checkpoint.stored import Stored
 from h3q.errors import H3QError
@@ -20,7 +21,7 @@ VIDEO_ENCODER = ("encoder", "quant_conv")
 
 def open_video_vae(path: Path, settings: Path | None, device: torch.device, *, absent: bool = False) -> Part:
     """On a GPU the decoder's products run in FP16, the dtype in which it is published."""
-    container, model = _open(path, settings, AutoencoderKLMiniMaxH3, "video VAE", absent)
+    container, model = _open(path, settings, AutoencoderKLMiniMaxH3, VIDEO, absent)
     tensors = _weights(container)
     if vae_layouts.is_comfyui_video(tensors):
         tensors = vae_layouts.video_from_comfyui(tensors, model.config.decoder_attention_head_dim)
@@ -34,7 +35,7 @@ def open_video_vae(path: Path, settings: Path | None, device: torch.device, *, a
 
 
 def open_audio_vae(path: Path, settings: Path | None, *, absent: bool = False) -> Part:
-    container, model = _open(path, settings, AutoencoderKLMiniMaxH3Audio, "audio VAE", absent)
+    container, model = _open(path, settings, AutoencoderKLMiniMaxH3Audio, AUDIO, absent)
     tensors = vae_layouts.with_weight_norm(_weights(container), model.state_dict())
     return Part.of(path, container, model, None if absent else tensors, _dtypes(model, torch.float32))
 

@@ -4,18 +4,18 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from h3q.checkpoint.component import TRANSFORMER, identify
+from h3q.checkpoint.component import AUDIO, TEXT, TRANSFORMER, VIDEO, identify
 from h3q.checkpoint.container import Container, read_file
 from h3q.checkpoint.text_encoder import LAYERS, as_comfyui
 from h3q.errors import H3QError
 
 FOLDERS = {
     TRANSFORMER: ("diffusion_models", "unet"),
-    "text encoder": ("text_encoders", "clip"),
-    "video VAE": ("vae",),
-    "audio VAE": ("vae",),
+    TEXT: ("text_encoders", "clip"),
+    VIDEO: ("vae",),
+    AUDIO: ("vae",),
 }
-_SIGNS = {"video VAE": r"decoder\.transformer_blocks\.0\.scale1", "audio VAE": r"dec_in_proj\.weight"}
+_SIGNS = {VIDEO: r"decoder\.transformer_blocks\.0\.scale1", AUDIO: r"dec_in_proj\.weight"}
 
 
 def trained_for(path: Path, metadata: dict[str, str]) -> str | None:
@@ -31,13 +31,13 @@ def trained_for(path: Path, metadata: dict[str, str]) -> str | None:
     return None
 
 
-def choose(models: Path, kinds: Collection[str], task: str, text_dim: int | None = None) -> dict[str, Path]:
+def choose(models: Path, kinds: Collection[str], task: str) -> dict[str, Path]:
     """For the transformer: one for the task, INT8 first, then the smallest. For the rest: the smallest text encoder
     that the transformer and task can use, and the most exact VAEs."""
     if not models.is_dir():
         raise H3QError(f"{models} is not a folder. Give ComfyUI's models folder.")
     models = models / "models" if (models / "models" / "vae").is_dir() else models
-    chosen = {}
+    chosen, text_dim = {}, None
     for kind in (kind for kind in FOLDERS if kind in kinds):
         ranked, unreadable = [], ""
         for path in sorted(path for folder in FOLDERS[kind] for path in (models / folder).rglob("*")):
@@ -72,7 +72,7 @@ def _rank(kind: str, path: Path, file: Container, task: str, text_dim: int | Non
             not (fc2 and len(fc2.shape) == 2 and fc2.dtype == "F32"),
             size,
         )
-    if kind == "text encoder":
+    if kind == TEXT:
         tensors = as_comfyui(file).tensors
         norm = tensors.get(f"model.layers.{LAYERS - 1}.input_layernorm.weight")
         sees = task == "t2va" or any(name.startswith("visual.deepstack") for name in tensors)

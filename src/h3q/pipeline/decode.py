@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from h3q.checkpoint.component import AUDIO, VIDEO
 from h3q.checkpoint.source import PathLike
 from h3q.errors import H3QError
 from h3q.kernels.backend import pick_device
@@ -19,7 +20,7 @@ from h3q.pipeline.latents import Latents, load_latents
 from h3q.pipeline.mp4 import write_mp4
 from h3q.pipeline.plan import Decoding, Planner
 from h3q.pipeline.request import DEFAULT_MODEL
-from h3q.pipeline.sources import AUDIO, VIDEO, Sources, locate_parts
+from h3q.pipeline.sources import Sources, locate_parts
 from h3q.pipeline.turns import turn
 from h3q.report import Report
 

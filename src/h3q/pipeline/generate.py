@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from h3q import __version__
-from h3q.checkpoint.component import TRANSFORMER
+from h3q.checkpoint.component import AUDIO, TEXT, TRANSFORMER, VIDEO
 from h3q.checkpoint.lora import LoraSpec
 from h3q.checkpoint.source import PathLike, open_checkpoint
 from h3q.errors import printable
@@ -30,7 +30,7 @@ from h3q.pipeline.media import load_media
 from h3q.pipeline.models import Models, open_models
 from h3q.pipeline.plan import Plan, Planner, Sizes, sizes_of
 from h3q.pipeline.request import Request, make_request
-from h3q.pipeline.sources import AUDIO, EVERYTHING, TEXT, TOKENIZER, VIDEO, Sources, locate_parts
+from h3q.pipeline.sources import EVERYTHING, TOKENIZER, Sources, locate_parts
 from h3q.pipeline.stages import Stages
 from h3q.report import Report
 
@@ -221,9 +221,9 @@ class Pipeline:
         loader, checkpoint = models.loader, models.loader.checkpoint
         return {
             "task": models.task,
-            "transformer": f"{fingerprint(checkpoint.container)}, {checkpoint.layout}, {loader.describe()}",
-            "text_encoder": fingerprint(models.encoder.container),
-            "vaes": [fingerprint(part.container) for part in (models.video_vae, models.audio_vae)]
+            "transformer": f"{fingerprint(checkpoint.files)}, {checkpoint.layout}, {loader.describe()}",
+            "text_encoder": fingerprint(models.encoder.files),
+            "vaes": [fingerprint(part.files) for part in (models.video_vae, models.audio_vae)]
             * (models.task != "t2va"),
             "loras": [f"{fingerprint([lora.path])}, {lora.describe()}" for lora in loader.loras],
             "attention": self._execution.attention,

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from h3q.checkpoint.container import Container
 from h3q.checkpoint.stored import OpenFile
 from h3q.errors import H3QError
 from h3q.outputs import check_output
@@ -65,10 +64,10 @@ def unfinished(jobs: list[Job], *, force: bool, resume: bool) -> list[Job]:
     return jobs
 
 
-def fingerprint(files: Container | Sequence[Path]) -> str:
+def fingerprint(files: Sequence[Path]) -> str:
     """Names a part by its sizes and a few samples, since hashing 20 GB would take longer than a step."""
     digest = hashlib.sha256()
-    for file in map(OpenFile, files.files if isinstance(files, Container) else files):
+    for file in map(OpenFile, files):
         digest.update(str(file.size).encode())
         for start in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
             digest.update(file.read(start, _SAMPLE_BYTES))

@@ -11,7 +11,7 @@ from torch import Tensor
 from h3q.checkpoint.container import parse_object, read_file
 from h3q.errors import H3QError
 from h3q.outputs import whole_file
-from h3q.pipeline.request import MAX_FRAMES, MAX_SIDE
+from h3q.pipeline.request import MAX_FRAMES, MAX_SIDE, latent_lengths
 
 KEY, VERSION = "h3q_latents", 1
 SUFFIX = ".latents.safetensors"
@@ -45,8 +45,9 @@ def load_latents(path: Path) -> tuple[Latents, dict[str, Any]]:
         video, audio = file.tensors["video"], file.tensors["audio"]
         frames, (_, _, latent_frames, height, width) = settings["frames"], video.shape
         sound = type(frames) is type(done) is int and 0 < done <= settings["steps"] and 0 < frames <= MAX_FRAMES
-        sound = sound and (video.shape[0], latent_frames, frames % 17) == (1, frames // 17 * 5 + 2, 5)
-        sound = sound and (audio.shape[0], audio.shape[2:]) == (2, (round(frames * 40 / 24),))
+        video_length, audio_length = latent_lengths(frames) if sound else (0, 0)
+        sound = sound and (video.shape[0], latent_frames, frames % 17) == (1, video_length, 5)
+        sound = sound and (audio.shape[0], audio.shape[2:]) == (2, (audio_length,))
         if not (
             sound
             and video.dtype == audio.dtype == "F32"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from h3q.checkpoint.architecture import Architecture
-from h3q.checkpoint.component import TRANSFORMER
+from h3q.checkpoint.component import AUDIO, TEXT, TRANSFORMER, VIDEO
 from h3q.checkpoint.source import Checkpoint
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.errors import H3QError
@@ -20,7 +20,7 @@ from h3q.parts.tokenizer import open_tokenizer
 from h3q.parts.vae import open_audio_vae, open_video_vae
 from h3q.pipeline.decode import Decoder
 from h3q.pipeline.plan import Plan
-from h3q.pipeline.sources import AUDIO, TEXT, TOKENIZER, VIDEO, Located, check_task
+from h3q.pipeline.sources import TOKENIZER, Located, check_task
 
 
 @dataclass

@@ -10,7 +10,7 @@ from h3q.errors import H3QError
 from h3q.model.block import Execution
 from h3q.model.budget import GIB
 from h3q.model.memory import Room, Stack, limit_for
-from h3q.model.residence import Needs, Residence
+from h3q.model.residence import BUDGETS, CHEAP_BUDGET, Needs, Residence
 from h3q.model.stream import Placement
 from h3q.parts import text, vae, video_decoder
 from h3q.parts.part import Part
@@ -123,14 +123,15 @@ class Planner:
         residence = needs.place(self._left(), tokens, execution, offload=self.offload)
         while kept and residence.blocks.resident and needs.held(residence).vram + others > self._left().vram:
             smaller = Room(
-                needs.peak(residence, tokens, replace(execution, attn_chunk_budget=0.25)).vram - 1, self.room.ram
+                needs.peak(residence, tokens, replace(execution, attn_chunk_budget=CHEAP_BUDGET)).vram - 1,
+                self.room.ram,
             )
             residence = needs.place(smaller, tokens, execution)
         fits = needs.smallest(residence, tokens, execution) <= self._left().vram
         execution = (
             needs.fit(residence, self._left().vram, execution, tokens)
             if fits
-            else replace(execution, attn_chunk_budget=1e-6)
+            else replace(execution, attn_chunk_budget=BUDGETS[-1])
         )
         denoising, held = needs.peak(residence, tokens, execution), needs.held(residence) if kept else _NOTHING
 

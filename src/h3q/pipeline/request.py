@@ -18,6 +18,11 @@ MAX_SIDE, MAX_FRAMES, MAX_STEPS, MAX_TOKENS = 8192, 7200, 1000, 1_000_000
 _TRAINED_FRAMES = range(4 * FPS, 362 + 1)  # 4 s to 15 s, rounded up to the grid
 
 
+def latent_lengths(frames: int) -> tuple[int, int]:
+    """The video's and the audio's, for a clip of 17k+5 frames."""
+    return frames // 17 * 5 + 2, round(frames * 40 / FPS)
+
+
 @dataclass(frozen=True)
 class Request:
     width: int
@@ -37,7 +42,8 @@ class Request:
     @property
     def tokens(self) -> int:
         """Of the video and audio to generate."""
-        return (self.frames // 17 * 5 + 2) * (self.width // GRID) * (self.height // GRID) + 2 * round(40 * self.seconds)
+        video, audio = latent_lengths(self.frames)
+        return video * (self.width // GRID) * (self.height // GRID) + 2 * audio
 
 
 def checked_prompts(prompts: Sequence[str]) -> Sequence[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from h3q.checkpoint.component import TRANSFORMER
+from h3q.checkpoint.component import AUDIO, TEXT, TRANSFORMER, VIDEO
 from h3q.checkpoint.source import PathLike
 from h3q.checkpoint.text_encoder import is_used
 from h3q.errors import printable
@@ -16,7 +16,7 @@ from h3q.report import Report
 
 log = logging.getLogger(__name__)
 
-TEXT, VIDEO, AUDIO, TOKENIZER = "text encoder", "video VAE", "audio VAE", "tokenizer"
+TOKENIZER = "tokenizer"
 EVERYTHING = (TRANSFORMER, TEXT, VIDEO, AUDIO, TOKENIZER)
 _COMFY_TOKENIZER = "comfy/text_encoders/qwen25_tokenizer"
 

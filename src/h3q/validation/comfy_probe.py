@@ -71,7 +71,6 @@ def probe(request: dict[str, Any], answer: dict[str, Any]) -> None:
         unexpected += [start + name for name in result.unexpected_keys]
         if part:
             model.set_submodule(part, torch.nn.Identity())
-    answer["loaded"] = True
 
 
 def main() -> None:

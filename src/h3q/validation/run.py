@@ -68,8 +68,8 @@ def validate(
     if receipt:
         check_receipt_path(receipt, [Path(path).expanduser() for path in (dst, src) if path], force=force)
     try:
-        checkpoint, found = _open(dst, qkv_order if src is None else None, model)
-        source = None if src is None else _open_source(src, qkv_order, model, _kind(dst))
+        checkpoint, found = _open(dst, kind := _kind(dst), qkv_order if src is None else None, model)
+        source = None if src is None else _open_source(src, kind, qkv_order, model)
         if comfy_root and not isinstance(checkpoint, Checkpoint):
             raise H3QError(f"{dst} is not a transformer, the only part that --comfy-root checks. Leave it out.")
     except H3QError as error:
@@ -127,8 +127,8 @@ def _kind(path: PathLike) -> str:
     return kind if kind in OTHER_PARTS else TRANSFORMER
 
 
-def _open(path: PathLike, qkv_order: str | None, model: PathLike | None) -> tuple[Weights, Survey]:
-    if (kind := _kind(path)) == TRANSFORMER:
+def _open(path: PathLike, kind: str, qkv_order: str | None, model: PathLike | None) -> tuple[Weights, Survey]:
+    if kind == TRANSFORMER:
         return (checkpoint := open_checkpoint(path, qkv_order)), survey(checkpoint)
     from h3q.parts.any_part import open_part  # it imports diffusers, which takes seconds
 
@@ -136,10 +136,10 @@ def _open(path: PathLike, qkv_order: str | None, model: PathLike | None) -> tupl
     return part, part.survey
 
 
-def _open_source(src: PathLike, qkv_order: str | None, model: PathLike | None, kind: str) -> Weights:
+def _open_source(src: PathLike, kind: str, qkv_order: str | None, model: PathLike | None) -> Weights:
     if _kind(src) != kind:
         raise H3QError(f"{src} is not the {kind}, so it can't be the source. Give --src the BF16 {kind}.")
-    source, found = _open(src, qkv_order, model)
+    source, found = _open(src, kind, qkv_order, model)
     if any(layer.format for layer in found.sound(source.path).values()):
         raise H3QError(f"{source.path} is quantized, so it can't be the source. Give --src the BF16 checkpoint.")
     return source
