@@ -1,14 +1,16 @@
-"""Write a full-size H3 of random weights, 56 GB, for whole_run.py, streaming.py and decode_speed.py.
+"""Write a full-size H3 of random weights, for the other benchmarks that take a FOLDER.
 
-python benchmarks/full_size.py FOLDER
+python benchmarks/full_size.py FOLDER [FILE ...]
 
-The transformer is pruned INT8, the text encoder INT8 and the video VAE FP16, as in the usual ComfyUI set. Tensors of
-one shape share their values, which changes no time and no memory figure.
+By default it writes 57 GB, the usual ComfyUI set: transformer (pruned INT8), llm (INT8), vae (FP16), vae_int8 and
+audio_vae. The other files are llm_nvfp4 and omniref (INT8). Tensors of one shape share their values, which changes no
+time and no memory figure.
 """
 
 import re
 import sys
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -40,11 +42,11 @@ def values(dtype, shape, mean, fmt):
     return {suffix: tensor.cpu() for suffix, tensor in (tensors | marker).items()}
 
 
-def write(path, layout, quantized=lambda layer: False, fixed=()):
+def write(path, layout, quantized=lambda layer: False, fixed=(), format="int8"):
     tensors = {}
     for name, stored in layout.items():
         layer, _, leaf = name.rpartition(".")
-        fmt = format_to_write("int8", layer, stored.shape[1]) if leaf == "weight" and quantized(layer) else None
+        fmt = format_to_write(format, layer, stored.shape[1]) if leaf == "weight" and quantized(layer) else None
         mean = float(("norm" in name and leaf == "weight") or leaf in ("weight_g", "alpha", "latents_std"))
         for suffix, tensor in values(stored.dtype, stored.shape, mean, fmt).items():
             tensors[f"{layer}.{suffix}" if suffix else name] = tensor
@@ -56,29 +58,52 @@ def write(path, layout, quantized=lambda layer: False, fixed=()):
     values.cache_clear()
 
 
-def main(folder):
+def write_vae(path, dtype, quantized=lambda layer: False):
+    part = (
+        open_video_vae(path, None, torch.device("cpu"), absent=True)
+        if dtype == "F16"
+        else open_audio_vae(path, None, absent=True)
+    )
+    channels = part.model.config.latent_channels
+    statistics = {"latents_mean": torch.zeros(channels), "latents_std": torch.ones(channels)}
+    write(path, {key: Stored(dtype, tensor.shape) for key, tensor in part.tensors.items()}, quantized, statistics)
+
+
+def write_transformer(path, architecture):
+    tensors = random_checkpoint(architecture).tensors
+    write(path, tensors, BLOCK_LINEAR.fullmatch, {"rope.inv_freq": tensors["rope.inv_freq"].load()})
+
+
+def write_llm(path, format):
+    tensors = open_text_encoder(path, None, torch.bfloat16, vision=True, absent=True).tensors
+    layout = {name.replace("language_model", "model"): tensor for name, tensor in tensors.items()}
+    write(path, layout, LANGUAGE_LINEAR.fullmatch, format=format)
+
+
+USUAL = {
+    "vae": partial(write_vae, dtype="F16"),
+    "vae_int8": partial(write_vae, dtype="F16", quantized=DECODER_LINEAR.search),
+    "audio_vae": partial(write_vae, dtype="F32"),
+    "transformer": partial(write_transformer, architecture=PRUNED),
+    "llm": partial(write_llm, format="int8"),
+}
+FILES = USUAL | {
+    "llm_nvfp4": partial(write_llm, format="nvfp4"),
+    "omniref": partial(write_transformer, architecture=replace(PRUNED, gate_compress=True, pdd_steps=32)),
+}
+
+
+def main(folder, names):
     folder.mkdir(parents=True, exist_ok=True)
-    words = [*ByteLevel.alphabet(), "<|endoftext|>", *VISION_TOKENS]
+    words = [*ByteLevel.alphabet(), "<|endoftext|>"]
     words += [f"word{i}" for i in range(FIRST_SPECIAL_ID - len(words))]
-    tokenizer = Qwen2Tokenizer(vocab={word: i for i, word in enumerate(words)}, merges=[])
-    tokenizer.save_pretrained(folder / "tokenizer")
-    for name, part, dtype in (
-        ("vae", open_video_vae(folder, None, torch.device("cpu"), absent=True), "F16"),
-        ("audio_vae", open_audio_vae(folder, None, absent=True), "F32"),
-    ):
-        channels = part.model.config.latent_channels
-        statistics = {"latents_mean": torch.zeros(channels), "latents_std": torch.ones(channels)}
-        layout = {key: Stored(dtype, tensor.shape) for key, tensor in part.tensors.items()}
-        write(folder / f"{name}.safetensors", layout, fixed=statistics)
-        if name == "vae":
-            write(folder / "vae_int8.safetensors", layout, DECODER_LINEAR.search, statistics)
-    tensors = random_checkpoint(PRUNED).tensors
-    rope = {"rope.inv_freq": tensors["rope.inv_freq"].load()}
-    write(folder / "transformer.safetensors", tensors, BLOCK_LINEAR.fullmatch, rope)
-    encoder = open_text_encoder(folder, None, torch.bfloat16, vision=False, absent=True).tensors
-    layout = {name.replace("language_model", "model"): tensor for name, tensor in encoder.items()}
-    write(folder / "llm.safetensors", layout, LANGUAGE_LINEAR.fullmatch)
+    for token, place in zip(VISION_TOKENS, (151652, 151653, 151655, 151656), strict=True):
+        words[place] = token
+    vocabulary = {word: i for i, word in enumerate(words)}
+    Qwen2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder / "tokenizer")
+    for name in names or USUAL:
+        FILES[name](folder / f"{name}.safetensors")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

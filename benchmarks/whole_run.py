@@ -1,6 +1,6 @@
 """A whole run under a hard allocator cap: each stage's time, and its planned and measured peaks.
 
-python benchmarks/whole_run.py FOLDER --max-vram 6 [--max-ram 12] [--cold]
+python benchmarks/whole_run.py FOLDER --max-vram 6 [--max-ram 12] [--cold] [--task ref2va] [--llm llm_nvfp4]
 
 FOLDER comes from full_size.py. The time of a step is what a longer run adds.
 """
@@ -17,8 +17,11 @@ os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # as th
 
 import psutil
 import torch
+from loading import uncache
+from PIL import Image
 
 import h3q
+from h3q.pipeline.mp4 import write_mp4
 from h3q.report import Report
 
 GIB = 2**30
@@ -44,25 +47,37 @@ def watch_stages(peaks):
     threading.Thread(target=sample, daemon=True).start()
 
 
+def media_for(task, folder):
+    """Keyframes at both ends, or a picture and 2.3 s of video with sound as references."""
+    Image.effect_noise((1344, 768), 60).save(picture := folder / "picture.png")
+    if task != "ref2va":
+        return {"init_img": picture, "end_img": picture} if task == "fl2va" else {}
+    frames = torch.arange(56, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 768, 1344, 3).contiguous()
+    write_mp4(video := folder / "video.mp4", [frames], frames.shape[:3], 0.1 * torch.randn(2, 80000), 32000)
+    return {"ref_images": [picture], "ref_videos": [video]}
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--max-vram", type=float, required=True)
     parser.add_argument("--max-ram", type=float)
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--frames", type=int, default=124)
+    parser.add_argument("--task", choices=("t2va", "fl2va", "ref2va"), default="t2va")
+    parser.add_argument("--llm", default="llm")
     parser.add_argument("--cold", action="store_true", help="drop the files from the page cache first")
     args, peaks = parser.parse_args(), {}
-    files = {name: args.folder / f"{name}.safetensors" for name in ("transformer", "llm", "vae", "audio_vae")}
+    names = {"diffusion_model": "transformer", "llm": args.llm, "vae": "vae", "audio_vae": "audio_vae"}
+    files = {option: args.folder / f"{name}.safetensors" for option, name in names.items()}
     for path in files.values() if args.cold else ():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        uncache(path)
     torch.cuda.set_per_process_memory_fraction(args.max_vram * GIB / torch.cuda.mem_get_info()[1])
     watch_stages(peaks)
-    files["diffusion_model"] = files.pop("transformer")
     with tempfile.TemporaryDirectory() as out:
-        limits = {"max_vram": args.max_vram, "max_ram": args.max_ram}
-        clip = h3q.generate("A fox. " * 70, f"{out}/clip.mp4", model=args.folder, steps=args.steps, **files, **limits)
+        options = {"max_vram": args.max_vram, "max_ram": args.max_ram, "steps": args.steps, "video_frames": args.frames}
+        options |= files | media_for(args.task, Path(out))
+        clip = h3q.generate("A fox. " * 70, f"{out}/clip.mp4", model=args.folder, **options)
     planned = {stage.name: stage.peak for stage in clip.plan.stages}
     print(torch.cuda.get_device_name(), "| GiB: VRAM planned, allocated, reserved; RAM planned, measured")
     for name, (allocated, reserved, ram) in peaks.items():

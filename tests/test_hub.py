@@ -77,6 +77,9 @@ def test_only_the_needed_files_are_fetched_and_the_cache_works_offline(cli, hub,
         "vae/diffusion_pytorch_model.safetensors",
         "audio_vae/diffusion_pytorch_model.safetensors",
     }
+    (encoder,) = (tmp_path / "cache").glob("*/snapshots/*/text_encoder")
+    assert "text encoder" in cli("inspect", encoder)[1]
+    assert cli("validate", encoder)[0] == 0
     hub.clear()
     assert generate(cli, tmp_path, "--model", "owner/h3")[0] == 0
     assert {name.partition("/")[0] for name in hub if name} == {"transformer"}

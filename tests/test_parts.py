@@ -109,7 +109,7 @@ def llm_file(model_folder):
     return edited(model_folder / "text_encoder" / "model.safetensors", model_folder.parent / "llm.safetensors", shorten)
 
 
-def test_nvfp4_awq_equals_its_dequantized_weights(llm_file, model_folder, tmp_path):
+def test_nvfp4_awq_equals_its_dequantized_weights(llm_file, model_folder, tmp_path, device):
     dense = load_file(llm_file)
 
     def convert(tensors):
@@ -122,7 +122,7 @@ def test_nvfp4_awq_equals_its_dequantized_weights(llm_file, model_folder, tmp_pa
             dense[key] = packed.dequantize() * smoothing
 
     awq, plain = edited(llm_file, tmp_path / "awq.sft", convert), edited(llm_file, tmp_path / "b.sft", lambda _: dense)
-    states = [hidden_state(path, model_folder / "text_encoder", torch.arange(9)[None]) for path in (awq, plain)]
+    states = [hidden_state(path, model_folder / "text_encoder", torch.arange(9)[None], device) for path in (awq, plain)]
     assert error(*states) < 1e-5
     assert h3q.inspect(awq)["formats"] == {"nvfp4": 350, "int8": 1}
 

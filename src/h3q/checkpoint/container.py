@@ -161,7 +161,9 @@ def read_index(path: Path) -> dict[str, str]:
     return shards
 
 
-def read_container(path: Path, wanted: Callable[[str], bool] = lambda name: True) -> Container:
+def read_container(
+    path: Path, wanted: Callable[[str], bool] = lambda name: True, *, others_if_present: bool = False
+) -> Container:
     """A file, a shard index, or a folder that holds one of those. Shards with no wanted tensor may be absent."""
     if path.is_dir():
         found = sorted(path.glob("*.safetensors.index*.json")) or sorted(path.glob("*.safetensors"))
@@ -174,7 +176,8 @@ def read_container(path: Path, wanted: Callable[[str], bool] = lambda name: True
     if path.suffix != ".json":
         return read_file(path)
     index, whole = read_index(path), Container(files=[path], sharded=True)
-    for shard in sorted({shard for name, shard in index.items() if wanted(name)}):
+    present = {shard for shard in set(index.values()) if others_if_present and (path.parent / shard).exists()}
+    for shard in sorted(present | {shard for name, shard in index.items() if wanted(name)}):
         if not (path.parent / shard).exists():
             raise H3QError(f"{path} names the shard {shard[:200]}, which is missing. Download it into that folder.")
         part = read_file(path.parent / shard)

@@ -4,10 +4,11 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from h3q.checkpoint import layouts
+from h3q.checkpoint import layouts, text_encoder
 from h3q.checkpoint.architecture import PATCH, SETTINGS, Architecture, detect
 from h3q.checkpoint.component import identify, transformer_prefix
 from h3q.checkpoint.container import Container, parse_object, read_container, read_json
@@ -83,6 +84,11 @@ def locate(path: PathLike) -> Path:
     """A model folder stands for the transformer inside it."""
     path = Path(path).expanduser()
     return path / "transformer" if (path / "transformer").is_dir() else path
+
+
+def read_any_part(path: PathLike) -> Container:
+    """Of a text encoder's shards, only those that H3 reads need be there."""
+    return read_container(locate(path), partial(text_encoder.is_used, vision=False), others_if_present=True)
 
 
 def _find_transformer(path: Path, container: Container) -> tuple[str, bool]:

@@ -4,17 +4,16 @@ from collections import Counter
 from typing import Any
 
 from h3q.checkpoint.component import OTHER_PARTS, TRANSFORMER, identify
-from h3q.checkpoint.container import read_container
 from h3q.checkpoint.declarations import read_declarations
 from h3q.checkpoint.hosts import host_support
-from h3q.checkpoint.source import PathLike, locate, open_checkpoint
+from h3q.checkpoint.source import PathLike, locate, open_checkpoint, read_any_part
 from h3q.checkpoint.survey import survey
 from h3q.errors import H3QError
 
 
 def inspect(path: PathLike) -> dict[str, Any]:
     """The component and its sizes and formats and, for a transformer, its variant and architecture. Ready for JSON."""
-    container = read_container(located := locate(path))
+    container = read_any_part(located := locate(path))
     by_dtype: Counter[str] = Counter()
     for tensor in container.tensors.values():
         by_dtype[tensor.dtype] += tensor.nbytes

@@ -97,11 +97,11 @@ def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution
     heads = w.out_proj.shape[1] // head_dim
     h = _normed_input(x, norm, w.qkv_proj, execution.fuse)
     qkv_proj = w.qkv_proj.product(norm.shift.dtype)
-    turn = NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary)
+    turn, lowered = NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary), qkv_proj.lowered(h)
 
     def attend(group: slice, out: Tensor | None) -> Tensor:
         """``[batch, heads, tokens, head_dim]``, in ``out`` if there is one."""
-        qkv = qkv_proj.heads(group, head_dim)(h).view(len(x), 3, -1, head_dim)
+        qkv = qkv_proj.heads(group, head_dim)(h, lowered).view(len(x), 3, -1, head_dim)
         q, k, v = qkv.unflatten(0, (layout.batch, tokens)).permute(2, 0, 3, 1, 4)
         if not execution.fuse:
             norm_rope_torch_(qkv, turn)

@@ -37,10 +37,16 @@ class Product(NamedTuple):
         weight = Operand(values, cut(self.weight.scale))
         return self._replace(weight=weight, bias=None if bias is None else bias.flatten(), lora_up=cut(self.lora_up))
 
-    def __call__(self, x: Operand, *, swiglu: bool = False, residual: Residual | None = None) -> Tensor:
+    def lowered(self, x: Operand) -> Operand | None:
+        """A LoRA's first product, which every group of heads shares."""
+        return self.lora_down and Operand(matmul(x, self.lora_down, self.dtype))
+
+    def __call__(
+        self, x: Operand, lowered: Operand | None = None, *, swiglu: bool = False, residual: Residual | None = None
+    ) -> Tensor:
         addend = None
-        if self.lora_down is not None and self.lora_up is not None:
-            addend = matmul(Operand(matmul(x, self.lora_down, self.dtype)), Operand(self.lora_up), self.dtype)
+        if self.lora_up is not None and (lowered := lowered or self.lowered(x)):
+            addend = matmul(lowered, Operand(self.lora_up), self.dtype)
         dtype = residual.stream.dtype if residual else self.dtype
         return matmul(x, self.weight, dtype, bias=self.bias, addend=addend, swiglu=swiglu, residual=residual)
 

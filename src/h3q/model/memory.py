@@ -1,7 +1,7 @@
 """What a stack of layers costs in memory, and where its layers should wait."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,13 +61,15 @@ class Stack:
     count: int
     each: int  # bytes, ready to run
     stored: int  # bytes, as read
+    computed: int  # bytes, of all the layers together
     converts: bool
     on_gpu: bool
 
     @staticmethod
     def of(units: Sequence[Unit[Any]], device: torch.device) -> "Stack":
         each, stored = (max(sizes, default=0) for sizes in ([u.nbytes for u in units], [u.stored_bytes for u in units]))
-        return Stack(len(units), each, stored, any(unit.converts for unit in units), device.type == "cuda")
+        computed, on_gpu = sum(unit.computed_bytes for unit in units), device.type == "cuda"
+        return Stack(len(units), each, stored, computed * on_gpu, any(unit.converts for unit in units), on_gpu)
 
     def on_disk(self, placement: Placement) -> int:
         return self.count - sum(placement)
@@ -75,7 +77,7 @@ class Stack:
     def held(self, placement: Placement) -> Room:
         """Between uses."""
         buffers = 2 * self.stored * self.on_gpu if self.on_disk(placement) else 0
-        return Room(placement.resident * self.each, placement.pinned * self.each + buffers)
+        return Room(placement.resident * self.each, placement.pinned * self.each + buffers + self.computed)
 
     def in_flight(self, placement: Placement) -> int:
         """More device memory during a pass: two slots, and a layer from disk once more if it must be converted."""
@@ -92,11 +94,17 @@ class Stack:
         return Room(held.vram + passing, held.ram + buffers)
 
     def place(self, room: Room, work: float, *, offload: bool = False) -> Placement:
-        """As many as fit on the device beside ``work`` bytes, then as many as fit in host memory."""
+        def peak(placement: Placement) -> Room:
+            return Room(self.peak(placement, work), self.loading(placement).ram)
+
+        return self.best_placement(room, peak, offload=offload)
+
+    def best_placement(self, room: Room, peak: Callable[[Placement], Room], *, offload: bool) -> Placement:
+        """As many as fit on the device, then as many as fit in host memory. If none fits, the leanest."""
         for resident in range(0 if offload else self.count, -1, -1):
-            away = self.count - resident
-            pinned = next((n for n in range(away, 0, -1) if self.loading(Placement(resident, n)).ram <= room.ram), 0)
-            if self.peak(placement := Placement(resident, pinned), work) <= room.vram:
+            choices = (Placement(resident, pinned) for pinned in range(self.count - resident, 0, -1))
+            placement = next((choice for choice in choices if peak(choice).ram <= room.ram), Placement(resident))
+            if peak(placement).vram <= room.vram:
                 break
         return placement
 

@@ -62,16 +62,11 @@ class Needs:
         whole = Residence(Placement(self.blocks.count), Placement(self.refiner.count))
         if not offload and self.peak(whole, tokens, lean).vram <= room.vram:
             return whole
-        for resident in range(0 if offload else self.blocks.count, -1, -1):
-            for pinned in range(self.blocks.count - resident, -1, -1):
-                if (
-                    self.peak(residence := Residence(Placement(resident, pinned), Placement()), tokens, lean).ram
-                    <= room.ram
-                ):
-                    break
-            if self.peak(residence, tokens, lean).vram <= room.vram:
-                break
-        return residence
+
+        def peak(blocks: Placement) -> Room:
+            return self.peak(Residence(blocks, Placement()), tokens, lean)
+
+        return Residence(self.blocks.best_placement(room, peak, offload=offload), Placement())
 
     def smallest(self, residence: Residence, tokens: int, execution: Execution, batch: int = 1) -> float:
         return self.peak(residence, tokens, replace(execution, attn_chunk_budget=BUDGETS[-1]), batch).vram

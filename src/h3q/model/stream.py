@@ -6,16 +6,18 @@ never changes its bytes, and so never changes a result.
 
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from h3q.checkpoint.stored import Stored, torch_dtype
+from h3q.checkpoint.stored import Memory, Stored, torch_dtype
 from h3q.errors import H3QError
 from h3q.formats.layout import round_up
 
@@ -45,6 +47,11 @@ class Unit(Generic[Built]):
         return _size(self.stored)
 
     @property
+    def computed_bytes(self) -> int:
+        """Of tensors that no file holds, such as a LoRA's encoded factors. They stay in host memory."""
+        return sum(span.size for t in self.stored.values() for span in t.spans if isinstance(span.source, Memory))
+
+    @property
     def converts(self) -> bool:
         return {name: str(t) for name, t in self.stored.items()} != {name: str(t) for name, t in self.ready.items()}
 
@@ -72,16 +79,21 @@ class Stream(Generic[Built]):
     ) -> None:
         self.units, self.device = units, device
         self.resident: dict[int, Built] = {}
-        self._pinned: dict[int, _Pinned] = {}
+        self._pinned: dict[int, _Pages] = {}
         self._courier = _Courier(device, max((unit.stored_bytes for unit in units), default=0))
         # Each home's units are spread evenly, so that the slow ones have computing to hide behind.
         spread = sorted(range(len(units)), key=lambda i: i * 0.6180339887 % 1)
-        for i, unit in enumerate(units):
-            if spread.index(i) < placement.resident:
-                self.resident[i] = unit.build(self._converted(unit))
-            elif spread.index(i) < placement.resident + placement.pinned:
-                self._pinned[i] = self._pin(unit)
-            advance(1)
+        with ThreadPoolExecutor(1) as pinner:  # one unit is pinned while the next is read
+            pinning = []
+            for i, unit in enumerate(units):
+                if spread.index(i) < placement.resident:
+                    self.resident[i] = unit.build(self._converted(unit))
+                elif spread.index(i) < placement.resident + placement.pinned:
+                    self._pinned[i] = self._in_host_memory(unit)
+                    pinning.append(pinner.submit(self._pinned[i].pin, device))
+                advance(1)
+        for pinned in pinning:
+            pinned.result()
         if len(self.resident) + len(self._pinned) == len(units):
             self._courier.release()
 
@@ -113,8 +125,8 @@ class Stream(Generic[Built]):
             return tensors
         return _filled(room.new_empty(unit.nbytes), unit.ready, tensors)  # or a view would keep the stored form alive
 
-    def _pin(self, unit: Unit[Built]) -> "_Pinned":
-        home = _Pinned(unit.nbytes, self.device)
+    def _in_host_memory(self, unit: Unit[Built]) -> "_Pages":
+        home = _Pages(unit.nbytes)
         if unit.converts:
             _filled(home.bytes, unit.ready, self._converted(unit))
         else:
@@ -122,16 +134,26 @@ class Stream(Generic[Built]):
         return home
 
 
-class _Pinned:
-    """Page-locked memory of an exact size. PyTorch's own would round it up to a power of two."""
+class _Pages:
+    """Host memory of an exact size. PyTorch's own pinned memory would round it up to a power of two."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.bytes = torch.frombuffer(mmap.mmap(-1, max(size, 1)), dtype=torch.uint8)
+    def __init__(self, size: int) -> None:
+        if sys.platform == "linux":  # huge pages are far quicker to fault in and to pin
+            pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+            with suppress(OSError):  # the kernel has none
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        else:
+            pages = mmap.mmap(-1, max(size, 1))
+        self.bytes = torch.frombuffer(pages, dtype=torch.uint8)
+
+    def pin(self, device: torch.device) -> Self:
         if device.type == "cuda":
             runtime: Any = torch.cuda.cudart()
-            if int(runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 1)):
-                raise H3QError("the system won't pin more memory. Lower --max-ram, so that more is read from disk.")
+            with torch.cuda.device(device):
+                if int(runtime.cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 1)):
+                    raise H3QError("the system won't pin more memory. Lower --max-ram, so that more is read from disk.")
             weakref.finalize(self, _unpin, self.bytes, device).atexit = False
+        return self
 
 
 def _unpin(memory: Tensor, device: torch.device) -> None:
@@ -146,7 +168,7 @@ class _Courier:
     def __init__(self, device: torch.device, size: int) -> None:
         self._device, self._size = device, size
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._buffers: list[tuple[_Pinned, Any]] = []
+        self._buffers: list[tuple[_Pages, Any]] = []
 
     def mark(self) -> Any:
         """An event after all the computing that has been asked for so far."""
@@ -169,7 +191,7 @@ class _Courier:
             _read(stored, target)
         else:
             buffer, copied = (
-                self._buffers.pop(0) if len(self._buffers) == 2 else (_Pinned(self._size, self._device), None)
+                self._buffers.pop(0) if len(self._buffers) == 2 else (_Pages(self._size).pin(self._device), None)
             )
             if copied is not None:
                 copied.synchronize()

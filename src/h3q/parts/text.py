@@ -45,7 +45,8 @@ def open_text_encoder(
 
     ``vision`` says whether the vision tower is needed; None takes it if it is there.
     """
-    container = Container() if absent else read_container(path, partial(is_used, vision=vision is not False))
+    needed = partial(is_used, vision=bool(vision))
+    container = Container() if absent else read_container(path, needed, others_if_present=vision is None)
     tensors = {_model_name(name): tensor for name, tensor in as_comfyui(container).tensors.items()}
     if not absent:
         require_kind(path, container, TEXT)

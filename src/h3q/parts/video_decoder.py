@@ -22,13 +22,12 @@ from h3q.model.footprint import BlockFootprint
 from h3q.model.stream import Stream, Unit
 from h3q.model.units import make_unit
 from h3q.parts.part import Part
-from h3q.parts.vae import denormalized
+from h3q.parts.vae import PIXEL_MEAN, PIXEL_STD, denormalized
 
 DecoderBlock = tuple[BlockWeights, Tensor]  # with its modulation: no shift or scale, and its layer scales as gates
 
 _BLOCKS = "decoder.transformer_blocks"
 _ENDS = ("post_quant_conv", "decoder")
-_PIXEL_MEAN, _PIXEL_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _TILES_IN_A_LAUNCH = 14
 _EXECUTION = Execution(attn_chunk_budget=0)
 
@@ -177,8 +176,8 @@ def _decode_tiles(decoder: Any, blocks: Stream[DecoderBlock], tiles: list[Tensor
 
 def _pixels(vae: Part, video: Tensor) -> Tensor:
     video = vae.finite(video)[0].permute(1, 2, 3, 0)
-    mean, std = (torch.tensor(values, device=video.device) for values in (_PIXEL_MEAN, _PIXEL_STD))
+    mean, std = (torch.tensor(values, device=video.device) for values in (PIXEL_MEAN, PIXEL_STD))
     pixels = torch.empty(video.shape, dtype=torch.uint8, device=video.device)
     for target, frame in zip(pixels, video, strict=True):
         target.copy_((frame * std).add_(mean).clamp_(0, 1).mul_(255).round_())
-    return pixels.cpu()
+    return torch.empty(pixels.shape, dtype=torch.uint8, pin_memory=pixels.is_cuda).copy_(pixels)

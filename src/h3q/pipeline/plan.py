@@ -14,7 +14,7 @@ from h3q.model.residence import BUDGETS, CHEAP_BUDGET, Needs, Residence
 from h3q.model.stream import Placement
 from h3q.parts import text, vae, video_decoder
 from h3q.parts.part import Part
-from h3q.pipeline.request import FPS, GRID, Request
+from h3q.pipeline.request import FPS, GRID, Request, encoded_frames, latent_lengths
 from h3q.report import size_text
 
 _NOTHING = Room(0, 0)
@@ -27,8 +27,8 @@ class Sizes(NamedTuple):
     text_tokens: int  # with those of pictures and videos
     patches: int  # the most that the vision tower sees at once
     condition_tokens: int
-    longest_video: int  # frames of the longest reference; 1 for pictures, 0 for none
-    largest_pixels: int
+    frames_at_once: int  # the most that the video encoder sees: 17, 1 for pictures, or 0 if it isn't needed
+    pixels_at_once: int
     longest_sound: int  # samples
 
     def tokens(self, request: Request) -> int:
@@ -42,13 +42,12 @@ def sizes_of(prompt_tokens: int, state: dict[str, Any]) -> Sizes:
     areas = [picture.width * picture.height for picture in pictures]
     videos = [(len(ref.frames), ref.frames[0].size // 3) for ref in references if ref.kind == "video"]
     stills, films = sum(areas) // GRID**2, sum(-(-frames // FPS) * area for frames, area in videos) // GRID**2
-    conditions = stills + sum((max(1, (frames - 5) // 17) * 5 + 2) * area for frames, area in videos) // GRID**2
+    conditions = stills + sum(latent_lengths(encoded_frames(frames))[0] * area for frames, area in videos) // GRID**2
     conditions += sum(ref.audio.shape[1] // 400 for ref in references if ref.has_audio)
-    longest = max([frames for frames, _ in videos] + [bool(areas)])
-    largest = max([frames * area for frames, area in videos] + areas, default=0)
+    at_once = 17 if videos else int(bool(areas)), max([17 * area for _, area in videos] + areas, default=0)
     sound = max((ref.audio.shape[1] for ref in references if ref.has_audio), default=0)
     text_tokens = prompt_tokens + stills + films + 10 * len(references)
-    return Sizes(text_tokens, 4 * max(stills, films), conditions, longest, largest, sound)
+    return Sizes(text_tokens, 4 * max(stills, films), conditions, *at_once, sound)
 
 
 @dataclass(frozen=True)
@@ -120,19 +119,7 @@ class Planner:
         # What stays must leave room for the other stages' work, even with all their layers streamed.
         streaming = replace(self, offload=True)
         others = max(layers.peak(Placement(), text_work), self._encoding(sizes), streaming.decoding(*size)[1].peak.vram)
-        residence = needs.place(self._left(), tokens, execution, offload=self.offload)
-        while kept and residence.blocks.resident and needs.held(residence).vram + others > self._left().vram:
-            smaller = Room(
-                needs.peak(residence, tokens, replace(execution, attn_chunk_budget=CHEAP_BUDGET)).vram - 1,
-                self.room.ram,
-            )
-            residence = needs.place(smaller, tokens, execution)
-        fits = needs.smallest(residence, tokens, execution) <= self._left().vram
-        execution = (
-            needs.fit(residence, self._left().vram, execution, tokens)
-            if fits
-            else replace(execution, attn_chunk_budget=BUDGETS[-1])
-        )
+        residence, execution = self._denoising(needs, execution, tokens, others if kept else 0)
         denoising, held = needs.peak(residence, tokens, execution), needs.held(residence) if kept else _NOTHING
 
         # A kept decoder or text encoder stays on the device only if all of it fits beside every stage's peak.
@@ -159,7 +146,7 @@ class Planner:
             self._stage("denoising", denoising, decoder + encoder_held, f"{tokens:,} tokens; {how}"),
             replace(decoding_stage, peak=decoding_stage.peak + encoder_held),
         ]
-        stages = [stage for stage in stages if stage.name != "conditioning" or sizes.longest_video]
+        stages = [stage for stage in stages if stage.name != "conditioning" or sizes.frames_at_once]
         return Plan(stages, text_placement, residence, execution, decoding)
 
     def overflow(self, stages: list[Stage]) -> Stage | None:
@@ -172,17 +159,19 @@ class Planner:
             f"the {stage.name} stage needs {needs} on {self.device}, and may use {has}. Allow {needs}{instead}."
         )
 
+    def _denoising(self, needs: Needs, execution: Execution, tokens: int, others: float) -> tuple[Residence, Execution]:
+        """Between steps, the resident blocks leave ``others`` bytes free."""
+        room, lean = self._left(), replace(execution, attn_chunk_budget=CHEAP_BUDGET)
+        residence = needs.place(room, tokens, execution, offload=self.offload)
+        while residence.blocks.resident and needs.held(residence).vram + others > room.vram:
+            residence = needs.place(Room(needs.peak(residence, tokens, lean).vram - 1, room.ram), tokens, execution)
+        if needs.smallest(residence, tokens, execution) > room.vram:  # the plan is refused, and says by how much
+            return residence, replace(execution, attn_chunk_budget=BUDGETS[-1])
+        return residence, needs.fit(residence, room.vram, execution, tokens)
+
     def _encoding(self, sizes: Sizes) -> float:
-        """The encoders' weights, and the larger of their activations: for a tile of up to 17 frames, or for a sound."""
-        if not sizes.longest_video:
-            return 0
-        video, audio = self.video_vae.model.config, self.audio_vae.model.config
-        frame = self.video_vae.model.tile_sample_min_height**2 * video.block_out_channels[0] * 4
-        pictures = 7 * (min(sizes.longest_video, 17) + 1) * frame + 27 * sizes.largest_pixels
-        sound = 8 * sizes.longest_sound * 2 * audio.encoder_dim * 4
-        weights = self.video_vae.unit(*vae.VIDEO_ENCODER).nbytes
-        weights += 2 * self.audio_vae.unit(*vae.AUDIO_ENCODER).nbytes if sound else 0  # twice, for weight norm
-        return float(weights + max(pictures, sound))
+        at_once = sizes.frames_at_once, sizes.pixels_at_once, sizes.longest_sound
+        return vae.encoding_bytes(self.video_vae, self.audio_vae, *at_once) if sizes.frames_at_once else 0
 
     def _left(self, beside: Room = _NOTHING) -> Room:
         on_gpu = self.device.type == "cuda"

@@ -23,6 +23,11 @@ def latent_lengths(frames: int) -> tuple[int, int]:
     return frames // 17 * 5 + 2, round(frames * 40 / FPS)
 
 
+def encoded_frames(frames: int) -> int:
+    """How many of a reference video's frames H3 encodes: the most that are 17k+5."""
+    return max(1, (frames - 5) // 17) * 17 + 5
+
+
 @dataclass(frozen=True)
 class Request:
     width: int

@@ -1,11 +1,11 @@
 """diffusers' pipeline blocks, driven one stage at a time so that components can take turns on the device."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from diffusers import MiniMaxH3Scheduler
 from diffusers.modular_pipelines import SequentialPipelineBlocks
@@ -21,7 +21,7 @@ from h3q.parts.part import Part
 from h3q.parts.tokenizer import make_processor
 from h3q.pipeline.latents import Latents
 from h3q.pipeline.media import Media
-from h3q.pipeline.request import Request
+from h3q.pipeline.request import Request, encoded_frames
 
 State = dict[str, Any]
 
@@ -80,14 +80,17 @@ def encode_prompt(encoder: Any, tokenizer: Any, prompt: str, state: State, devic
 
 
 def encode_media(video_vae: Part, audio_vae: Part, state: State, device: torch.device) -> State:
-    with ExitStack() as held:
-        parts = {"vae": held.enter_context(video_vae.loaded(device, *vae.VIDEO_ENCODER)), "audio_vae": audio_vae.model}
-        if any(reference.has_audio for reference in state["references"] or ()):
-            held.enter_context(audio_vae.loaded(device, *vae.AUDIO_ENCODER))
-        result = _run(_branch(blocks.MiniMaxH3AutoVaeEncoderStep(), state), device, state, **parts)[1]
+    references = state.get("normalized_references") or ()
+    videos = [np.array(picture)[None] for picture in state.get("keyframes") or ()]
+    for reference in references:
+        if reference.kind == "image":
+            videos.append(np.array(reference.image)[None])
+        elif reference.kind == "video":
+            videos.append(reference.frames[: encoded_frames(len(reference.frames))])
+    sounds = [reference.audio for reference in references if reference.has_audio]
     return {
-        "condition_latents": [video_vae.finite(latents) for latents in result.get("condition_latents")],
-        "audio_condition_latents": [audio_vae.finite(rows) for rows in result.get("audio_condition_latents") or ()],
+        "condition_latents": vae.encode_videos(video_vae, list(map(torch.from_numpy, videos)), device),
+        "audio_condition_latents": vae.encode_sounds(audio_vae, sounds, device) if sounds else [],
     }
 
 

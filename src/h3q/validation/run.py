@@ -9,10 +9,9 @@ import torch
 
 from h3q.checkpoint.architecture import BLOCK_LINEAR
 from h3q.checkpoint.component import OTHER_PARTS, TRANSFORMER, identify
-from h3q.checkpoint.container import read_container
 from h3q.checkpoint.hosts import host_support
 from h3q.checkpoint.record import matching
-from h3q.checkpoint.source import Checkpoint, PathLike, locate, open_checkpoint
+from h3q.checkpoint.source import Checkpoint, PathLike, locate, open_checkpoint, read_any_part
 from h3q.checkpoint.survey import Finding, Survey, survey
 from h3q.errors import H3QError
 from h3q.formats.layout import COMFY_NAMES
@@ -123,7 +122,7 @@ def validate(
 
 
 def _kind(path: PathLike) -> str:
-    kind = identify(read_container(locate(path)).tensors)
+    kind = identify(read_any_part(path).tensors)
     return kind if kind in OTHER_PARTS else TRANSFORMER
 
 
