@@ -77,10 +77,11 @@ class Transformer(nn.Module):
         _check_stream("encoder_hidden_states", encoder_hidden_states, batch, text_indices, self.condition_proj, tokens)
 
         execution = self.fit(self.execution, tokens, batch)
-        text = self._text(encoder_hidden_states.to(self.device, self.dtype))
+        text = self._text(encoder_hidden_states)
         *tables, final = self.adaln(timestep).to(self.dtype).split(MODALITIES * 6 * arch.hidden_size, dim=1)
         x = torch.zeros((batch, tokens, arch.hidden_size), dtype=self.dtype, device=self.device)
         x[:, text_indices] = text
+        del text
         self._embed_(x, video_indices, self.video_patch_proj, hidden_states)
         self._embed_(x, audio_indices, self.audio_patch_proj, audio_hidden_states)
 
@@ -106,11 +107,13 @@ class Transformer(nn.Module):
 
     def _text(self, states: Tensor) -> Tensor:
         """The same at every step, so a refiner that must be streamed runs once for each prompt."""
-        if not isinstance(self.refiner, Stream):
-            return self._refine(self.condition_proj(states), self.refiner)
-        if self._latest_text is None or not torch.equal(self._latest_text[0], states):
-            self._latest_text = states.clone(), self._refine(self.condition_proj(states), self.refiner)
-        return self._latest_text[1]
+        latest = self._latest_text
+        if latest and torch.equal(latest[0], states.cpu()):
+            return latest[1].to(self.device)
+        text = self._refine(self.condition_proj(states.to(self.device, self.dtype)), self.refiner)
+        if isinstance(self.refiner, Stream):
+            self._latest_text = states.to("cpu", copy=True), text.cpu()
+        return text
 
     def _refine(self, text: Tensor, refiner: Iterable[BlockWeights]) -> Tensor:
         """The refiner's blocks are the main ones with no shift or scale, a gate of one, and every position zero."""

@@ -82,14 +82,14 @@ def layer_units(encoder: Part) -> list[Unit[None]]:
     return [encoder.unit(f"language_model.layers.{i}") for i in range(LAYERS)]
 
 
-def work_bytes(encoder: Part, tokens: int, patches: int) -> int:
-    """Activations and an unpacked weight in the language layers, or the vision tower and its activations."""
+def work_bytes(encoder: Part, tokens: int, patches: int) -> tuple[float, float]:
+    """The language layers' activations and an unpacked weight; and, before them, the vision tower with its own."""
     config, size = encoder.model.config, encoder.dtype("").itemsize
     hidden, wide = config.text_config.hidden_size, config.text_config.intermediate_size
     unpacked = hidden * wide * (size + 0.25) * any(fmt.name != "int8" for fmt in encoder.survey.quantized.values())
-    language = unpacked + tokens * (3 * wide + 8 * hidden) * size
+    language = unpacked + tokens * (3 * wide + (15 if patches else 8) * hidden) * size
     vision = encoder.unit("visual").stored_bytes + patches * 24 * config.vision_config.hidden_size * size
-    return int(max(language, vision if patches else 0))
+    return language, vision if patches else 0
 
 
 class _Rows(nn.Module):

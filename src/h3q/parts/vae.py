@@ -116,7 +116,7 @@ def encoding_bytes(video_vae: Part, audio_vae: Part, frames: int, pixels: int, s
     """An encoder's weights and activations, for a run of so many frames and pixels in all, or for a sound."""
     model = video_vae.model
     tile = model.tile_sample_min_height**2 * model.config.block_out_channels[0] * 4
-    pictures = video_vae.unit(*VIDEO_ENCODER).nbytes + 7 * (frames + 1) * tile + 12 * pixels
+    pictures = video_vae.unit(*VIDEO_ENCODER).nbytes + (7 * frames + 5) * tile + 12 * pixels
     weights = 2 * audio_vae.unit(*AUDIO_ENCODER).nbytes  # twice, for weight norm
     return int(max(pictures, weights + 8 * samples * 2 * audio_vae.model.config.encoder_dim * 4 if samples else 0))
 

@@ -20,7 +20,8 @@ from h3q.report import size_text
 _NOTHING = Room(0, 0)
 _LIBRARY_VRAM = 2**26  # cuBLAS's and cuDNN's workspaces
 _LIBRARY_RAM = 1.1 * GIB  # the CUDA libraries, Triton and the video encoder, which load when first used
-_LATER_LIBRARY_RAM = 0.5 * GIB  # the part of that which the text encoder doesn't load
+_LATER_LIBRARY_RAM = 0.5 * GIB  # the part of that which the text encoder doesn't load for text alone
+_PROMPT_ROW_RAM = 40_000  # a token's states before and after the refiner, and what making them leaves in the heap
 
 
 class Sizes(NamedTuple):
@@ -114,7 +115,8 @@ class Planner:
     ) -> Plan:
         """With ``kept``, each part stays loaded through the others' stages."""
         tokens, layers = sizes.tokens(request), Stack.of(text.layer_units(encoder), self.device)
-        text_work = text.work_bytes(encoder, sizes.text_tokens, sizes.patches)
+        language, vision = text.work_bytes(encoder, sizes.text_tokens, sizes.patches)
+        text_work = max(language, vision)
         size = request.width, request.height, request.frames
         # What stays must leave room for the other stages' work, even with all their layers streamed.
         streaming = replace(self, offload=True)
@@ -135,16 +137,18 @@ class Planner:
             text_placement = layers.place(self._left(held + decoder), text_work, offload=self.offload or crowded)
         encoder_held = layers.held(text_placement) if kept else _NOTHING
 
-        unloaded = _LATER_LIBRARY_RAM * layers.on_gpu
-        text_peak = Room(layers.peak(text_placement, text_work), layers.loading(text_placement).ram - unloaded)
+        unloaded = _LATER_LIBRARY_RAM * layers.on_gpu * (not vision)
+        text_vram = max(layers.peak(text_placement, language), layers.held(text_placement).vram + vision)
+        text_peak = Room(text_vram, layers.loading(text_placement).ram - unloaded)
+        prompt = Room(0, _PROMPT_ROW_RAM * sizes.text_tokens)
         how = f"blocks: {needs.blocks.describe(residence.blocks)}; chunk budget {execution.attn_chunk_budget:g}"
         stages = [
             self._stage("text encoder", text_peak, held + decoder, f"layers: {layers.describe(text_placement)}"),
             self._stage(
                 "conditioning", Room(self._encoding(sizes), 0), held + decoder + encoder_held, "the VAEs' encoders"
             ),
-            self._stage("denoising", denoising, decoder + encoder_held, f"{tokens:,} tokens; {how}"),
-            replace(decoding_stage, peak=decoding_stage.peak + encoder_held),
+            self._stage("denoising", denoising, decoder + encoder_held + prompt, f"{tokens:,} tokens; {how}"),
+            replace(decoding_stage, peak=decoding_stage.peak + encoder_held + prompt),
         ]
         stages = [stage for stage in stages if stage.name != "conditioning" or sizes.frames_at_once]
         return Plan(stages, text_placement, residence, execution, decoding)

@@ -113,7 +113,7 @@ class Denoiser:
         models |= {"transformer": self.transformer, "transformer_ref": self.transformer}
         device = self.transformer.device
         stage, packed = _run(dict(before), device, inputs, **models, **_schedulers(request))
-        packed.set("prompt_embeds", state["prompt_embeds"].to(device))
+        packed.set("prompt_embeds", state["prompt_embeds"])
         step, done = loop.get_block_state(packed), start.steps_done if start else 0
         if start:
             _put_targets(step.latents, patchify_video_latents(start.video, stage.patch_size))
