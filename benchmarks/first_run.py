@@ -14,7 +14,7 @@ from h3q.bench.workload import Workload
 from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.kernels.backend import pick_device
-from h3q.model.block import Execution
+from h3q.model.execution import Execution
 from h3q.model.load import Loader
 
 

@@ -21,7 +21,7 @@ from h3q.bench.suites import our_block
 from h3q.bench.timing import race
 from h3q.bench.workload import Workload
 from h3q.checkpoint.source import open_checkpoint
-from h3q.model.block import Execution
+from h3q.model.execution import Execution
 from h3q.model.load import Loader
 
 GIB, TOKENS = 2**30, 32_700

@@ -1,6 +1,7 @@
 """A whole run under a hard allocator cap: each stage's time, and its planned and measured peaks.
 
 python benchmarks/whole_run.py FOLDER --max-vram 6 [--max-ram 12] [--cold] [--task ref2va] [--llm llm_nvfp4]
+    [--transformer omniref --steps 8]
 
 FOLDER comes from full_size.py. The time of a step is what a longer run adds.
 """
@@ -65,10 +66,11 @@ def main():
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--frames", type=int, default=124)
     parser.add_argument("--task", choices=("t2va", "fl2va", "ref2va"), default="t2va")
+    parser.add_argument("--transformer", default="transformer")
     parser.add_argument("--llm", default="llm")
     parser.add_argument("--cold", action="store_true", help="drop the files from the page cache first")
     args, peaks = parser.parse_args(), {}
-    names = {"diffusion_model": "transformer", "llm": args.llm, "vae": "vae", "audio_vae": "audio_vae"}
+    names = {"diffusion_model": args.transformer, "llm": args.llm, "vae": "vae", "audio_vae": "audio_vae"}
     files = {option: args.folder / f"{name}.safetensors" for option, name in names.items()}
     for path in files.values() if args.cold else ():
         uncache(path)

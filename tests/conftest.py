@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from helpers import write_native
+from helpers import edited, write_native
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -65,6 +65,35 @@ def quantized(native_file):
 @pytest.fixture(scope="session")
 def int8_file(quantized):
     return quantized("int8")
+
+
+@pytest.fixture(scope="session")
+def seven_blocks(int8_file):
+    """Enough that each of streaming's two slots is used again, and that Sol-Attn has sparse blocks."""
+
+    def deepen(tensors):
+        for name in [name for name in tensors if name.startswith("blocks.0.")]:
+            for i in range(2, 7):
+                tensors[name.replace("0", str(i), 1)] = tensors[name].roll(i * ("comfy" not in name), 0)
+
+    return edited(int8_file, int8_file.with_name("seven.safetensors"), deepen)
+
+
+@pytest.fixture(scope="session")
+def omniref(native_file):
+    """The miniature with gates and 32 PDD heads, in INT8."""
+    import h3q
+
+    def extend(tensors):
+        for name in [name for name in tensors if "o_out." in name]:
+            tensors[name] = torch.cat([tensors[name], *(0.01 * torch.randn_like(tensors[name]) for _ in range(31))])
+        for i in range(2):
+            tensors[f"blocks.{i}.attn.to_gate_compress.weight"] = (torch.randn(512, 256) / 16).bfloat16()
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        source = edited(native_file, native_file.with_name("omniref_bf16.safetensors"), extend)
+    return h3q.quantize(source, source.with_name("omniref.safetensors"), device="cpu", progress=False)
 
 
 @pytest.fixture

@@ -148,6 +148,22 @@ def packed_inputs(tokens=300, batch=1, device="cpu", text=7, text_dim=32):
     return {name: tensor.to(device) for name, tensor in inputs.items()}
 
 
+def h3_inputs(grid=(7, 6, 10), sigma=0.5, device="cpu", batch=1, keyframes=()):
+    """The same for 70 rows of text, keyframes, 74 of audio and a video, as diffusers packs them."""
+    from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3PrepareLayoutStep
+
+    sizes = grid[0], 2 * grid[1], 2 * grid[2], 37, (1, 2, 2), 2
+    packed = MiniMaxH3PrepareLayoutStep.build_packed_sequence(torch.ones(70), *sizes, 2, 0, keyframes)
+    inputs = dict(
+        zip(("position_ids", "token_tags", "video_indices", "audio_indices", "text_indices"), packed, strict=False)
+    )
+    generator = torch.Generator().manual_seed(1)
+    for name, rows, width in (("", "video", 96), ("audio_", "audio", 32), ("encoder_", "text", 32)):
+        inputs[f"{name}hidden_states"] = torch.randn(batch, len(inputs[f"{rows}_indices"]), width, generator=generator)
+    inputs |= {"timestep": torch.tensor([1 - sigma, 0.7]), "timestep_indices": (inputs["token_tags"] == 2).long()}
+    return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
 def predict(model, inputs):
     """Video and audio predictions as one vector."""
     with torch.no_grad():

@@ -18,7 +18,13 @@ def pretend_backend(capability):
     with contextlib.ExitStack() as stack:
         kernels = [found.name for found in pkgutil.iter_modules(h3q.kernels.__path__, "h3q.kernels.")]
         for module in map(
-            importlib.import_module, [*kernels, "h3q.kernels.triton.matmul", "h3q.formats.codec", "h3q.model.load"]
+            importlib.import_module,
+            [
+                *kernels,
+                "h3q.kernels.triton.matmul",
+                "h3q.formats.codec",
+                "h3q.model.load",
+            ],
         ):
             if hasattr(module, "backend_for"):
                 stack.enter_context(mock.patch.object(module, "backend_for", lambda device: backend))

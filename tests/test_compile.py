@@ -13,7 +13,7 @@ from h3q.checkpoint import synthetic
 from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.stored import torch_dtype
 from h3q.formats.layout import WRITABLE
-from h3q.model.block import Execution
+from h3q.model.execution import Execution
 from h3q.model.load import Loader
 from helpers import packed_inputs, predict
 from offline_gpu import compiling
@@ -59,16 +59,20 @@ def test_kernels_fit_each_generation(capability):
         for format in WRITABLE:
             predict(real_width_model(format), packed_inputs(40, text_dim=5120))
         predict(real_width_model("int8", attention="int8"), packed_inputs(40, text_dim=5120))
+        for kind, tile in (("vsa", 128), ("vsa-int8", 128), ("sol", 64), ("sol-int8", 64)):
+            h3q.attention(*torch.empty(3, 1, 2, 200, 128).bfloat16(), kind=kind, grid=(2, 9, 9), vsa_tile=tile)
+        h3q.attention(*torch.empty(3, 1, 2, 200, 128), kind="sol")
         for dtype, head_dim in ((torch.float32, 128), (torch.float16, 64)):
             h3q.attention(*torch.empty(3, 1, 2, 200, head_dim, dtype=dtype), kind="int8")
         weight, x = torch.empty(5376, 14336, dtype=torch.int8), torch.empty(3, 2 * 14336, dtype=torch.float16)
         h3q.int8_linear(x, weight, torch.ones(1), x[0, :5376], input_act="swiglu")
-    others = {"_attention8_kernel"} if capability == 90 else {"_hopper_attention8_kernel", "_hopper_matmul_kernel"}
+    others = set() if capability == 90 else {"_hopper_attention8_kernel", "_hopper_matmul_kernel"}
     assert {kernel.name for kernel in kernels.values()} == launched_kernel_names() - others
     for kernel in kernels.values():
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
-        if "mma" in (ptx := kernel.asm["ptx"]) and kernel.name != "_rotate_kernel":
-            assert ("cp.async.bulk.tensor" if capability == 90 else "cp.async.cg") in ptx, "a loop isn't pipelined"
+        if "mma." in (ptx := kernel.asm["ptx"]) and kernel.name not in ("_rotate_kernel", "_scores_kernel"):
+            load = "cp.async.bulk.tensor" if "hopper" in kernel.name else "cp.async.cg"
+            assert load in ptx, f"{kernel.name} isn't pipelined"
 
 
 @pytest.mark.parametrize("attention", ["exact", "int8"])

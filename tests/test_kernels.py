@@ -13,6 +13,8 @@ from h3q.kernels.backend import backend_for
 from h3q.kernels.encode import Encoding, Operand, encode, encode_torch
 from h3q.kernels.matmul import matmul, matmul_torch
 from h3q.kernels.rope import NormRope, Rotary, norm_rope_, norm_rope_torch_
+from h3q.kernels.routing import Segment, sol_pattern, vsa_pattern
+from h3q.kernels.sparse import sparse_attention, sparse_attention_torch
 from h3q.kernels.steps import Norm, Residual
 from h3q.kernels.unpack import Packed, unpack, unpack_torch
 from helpers import FLOAT_TYPES, error, outlier_heavy
@@ -191,13 +193,33 @@ def test_int8_attention(kernels, dtype, batch, heads, queries, keys, head_dim):
     assert (actual - expected).norm() <= 4e-3 * (expected - v.float().mean(2, keepdim=True)).norm() + 1e-5
 
 
-def test_int8_attention_fuses_norm_and_rope_without_changing_a_bit(kernels):
-    qkv, angles = torch.randn(2 * 150, 3, 2, 128).bfloat16(), 9 * torch.randn(2 * 150, 48)
-    turn = NormRope(*torch.randn(2, 128).bfloat16(), 1e-5, Rotary(angles.cos(), angles.sin()))
-    q, k, v = qkv.unflatten(0, (2, 150)).permute(2, 0, 3, 1, 4)
-    fused = int8_attention(q, k, v, torch.empty(q.shape), turn)
-    norm_rope_torch_(qkv, turn)
-    assert torch.equal(fused, int8_attention(q, k, v, torch.empty(q.shape)))
+SEGMENTS = [Segment(range(70)), Segment(range(70, 130), (2, 5, 6)), Segment(range(130, 580), (5, 9, 10))]
+
+
+@pytest.mark.parametrize("router", ["vsa 64", "vsa 128", "sol"])
+@pytest.mark.parametrize("kind", ["int8", "bfloat16", "float32"])
+def test_sparse_attention(kernels, router, kind):
+    dtype, device = torch.float32 if kind == "float32" else torch.bfloat16, torch.empty(0).device
+    batch, heads = (1, 1) if INTERPRETED else (2, 9)
+    rows = torch.randn(3, batch, 580, heads, 128) + torch.randn(3, 1, 1, heads, 128) / 2
+    q, k, v = (rows + torch.randn(3, 1, 10, heads, 128).repeat_interleave(58, 2) / 2).to(dtype).transpose(2, 3)
+    is_sol, slots = router == "sol", 64 if "64" in router else 128
+    pattern = sol_pattern(SEGMENTS, 0.3, device) if is_sol else vsa_pattern(SEGMENTS, slots, 0.7, 0.5, device)
+    actual, expected = torch.full((2, *q.shape), torch.nan)
+    value_type = torch.float8_e4m3fn if not INTERPRETED and backend_for(device).hopper else torch.int8
+    pooled = sparse_attention(q, k, v, actual, pattern, int8=kind == "int8")
+    assert (
+        error(pooled, sparse_attention_torch(q, k, v, expected, pattern, value_type if kind == "int8" else None)) < 1e-5
+    )
+    mean = v.float().mean(2, keepdim=True)
+    assert error(actual - mean, expected - mean) < (1e-5 if kind == "float32" else 4e-3)
+
+
+def test_equal_scores_keep_the_earliest_tiles(kernels):
+    q, k, v = torch.randn(3, 1, 1, 512, 64)
+    pattern = vsa_pattern([Segment(range(512), (32, 4, 4))], 64, 0.75, 0, q.device)
+    sparse_attention(torch.zeros_like(q), k, v, q, pattern, int8=False)
+    assert error(q, v[:, :, :128].mean(2, keepdim=True).expand_as(q)) < 1e-5
 
 
 @pytest.mark.parametrize("part", range(3))

@@ -38,7 +38,9 @@ def test_bench_races_equal_work_and_writes_json(tmp_path, device):
     pytest.importorskip("comfy_kitchen")
     small = Architecture(2, 1, 256, num_attention_heads=2, ffn_hidden_size=512, text_dim=32, time_embed_dim=16)
     run_bench(tokens=256, rounds=2, only=list(SUITES), json_path=tmp_path / "a", architecture=small, device=str(device))
-    linears, attention, block, formats, kernels, *steps = json.loads((tmp_path / "a").read_text())["races"]
+    races = json.loads((tmp_path / "a").read_text())["races"]
+    linears, attention, block, formats, kernels, *steps = (race for race in races if race["suite"] != "sparse")
+    assert [race["baseline"][:7] for race in races if race["suite"] == "sparse"] == ["kitchen"] * 3
     assert linears["baseline"] == block["baseline"] == "kitchen INT8"
     for race in (linears, attention, block):
         assert all(result["error"] < 0.04 and len(result["samples_ms"]) == 2 for result in race["results"])

@@ -7,24 +7,12 @@ import torch
 
 import h3q
 from h3q.checkpoint.source import open_checkpoint
-from h3q.model.block import Execution
+from h3q.model.execution import Execution
 from h3q.model.load import Loader
 from h3q.model.residence import Residence
 from h3q.model.stream import Placement
 from h3q.parts.vae import open_video_vae
-from helpers import decoded, edited, packed_inputs, predict
-
-
-@pytest.fixture(scope="module")
-def seven_blocks(int8_file):
-    """Enough that each of the two slots and buffers is used again."""
-
-    def deepen(tensors):
-        for name in [name for name in tensors if name.startswith("blocks.0.")]:
-            for i in range(2, 7):
-                tensors[name.replace("0", str(i), 1)] = tensors[name].roll(i * ("comfy" not in name), 0)
-
-    return edited(int8_file, int8_file.with_name("seven.safetensors"), deepen)
+from helpers import decoded, packed_inputs, predict
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -13,7 +13,7 @@ from h3q.bench.suites import our_block
 from h3q.bench.workload import Workload
 from h3q.checkpoint.architecture import Architecture
 from h3q.kernels.attention import tiled_attention
-from h3q.model.block import Execution
+from h3q.model.execution import Execution
 from helpers import (
     edited,
     error,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from h3q.pipeline.decode import decode as decode
     from h3q.pipeline.generate import Pipeline as Pipeline
     from h3q.pipeline.generate import generate as generate
+    from h3q.quality.compare import compare as compare
     from h3q.validation.run import validate as validate
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Pipeline": "h3q.pipeline.generate",
     "attention": "h3q.kernels.attention",
+    "compare": "h3q.quality.compare",
     "decode": "h3q.pipeline.decode",
     "generate": "h3q.pipeline.generate",
     "heads_per_group": "h3q.model.budget",

@@ -30,7 +30,7 @@ def kernels(work: Workload) -> Iterator[Race]:
     inputs = {layer: work.normal(tokens, layer.shape[1]) for layer in (w.qkv_proj, w.out_proj, w.fc1, w.fc2)}
 
     operations: dict[str, tuple[Callable[[], object], int]] = {
-        "INT8 attention, all passes": (partial(int8_attention, q, k, v, out, turn), 4 * tokens * q.numel())
+        "INT8 attention, all passes": (partial(int8_attention, q, k, v, out), 4 * tokens * q.numel())
     }
     for name, layer, product in (
         ("qkv_proj", w.qkv_proj, matmul),

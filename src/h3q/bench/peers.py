@@ -28,6 +28,13 @@ def kitchen_attention(work: Workload) -> Callable[..., Tensor] | None:
     return kitchen().int8_attention if usable else None
 
 
+def kitchen_sparse(work: Workload, **options: Any) -> Callable[..., Tensor] | None:
+    """Its ``sol_attn``, on ``[batch, heads, tokens, head_dim]`` like the others."""
+    if not (kitchen() and hasattr(kitchen(), "sol_attn") and (backend_for(work.device).triton or work.tokens <= 2048)):
+        return None
+    return lambda *qkv: kitchen().sol_attn(*(x.transpose(1, 2) for x in qkv), **options).transpose(1, 2)
+
+
 def kitchen_linear(layer: Linear) -> Callable[..., Tensor]:
     """The calls that ComfyUI makes for a layer in one of the formats that h3q writes."""
     ck, fmt, t = kitchen(), layer.format, layer.tensors

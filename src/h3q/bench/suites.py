@@ -1,8 +1,10 @@
 """What ``h3q bench`` measures."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,9 +15,12 @@ from h3q.bench.workload import Workload
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.formats.int8_linear import int8_linear
 from h3q.formats.layout import WRITABLE
-from h3q.kernels.attention import KINDS, tiled_attention
 from h3q.kernels.attention import attention as h3q_attention
-from h3q.model.block import BlockWeights, Execution, run_block_
+from h3q.kernels.attention import tiled_attention
+from h3q.kernels.routing import Pattern, Segment, sol_pattern
+from h3q.kernels.sparse import sparse_attention
+from h3q.model.block import BlockWeights, run_block_
+from h3q.model.execution import Execution
 from h3q.model.load import Loader
 
 _LINEARS = ("qkv_proj", "out_proj", "fc1", "fc2")
@@ -44,8 +49,10 @@ def linears(work: Workload) -> Iterator[Race]:
     yield Race("The four linears, rotation included", list(results.values()), list(layers)[-1], "fc2 in FP32")
 
 
-def our_block(work: Workload, weights: BlockWeights, execution: Execution) -> Callable[[Tensor], Tensor]:
-    modulation, index, layout = work.modulation(), work.tags().int(), work.layout()
+def our_block(
+    work: Workload, weights: BlockWeights, execution: Execution, pattern: Pattern | None = None
+) -> Callable[[Tensor], Tensor]:
+    modulation, index, layout = work.modulation(), work.tags().int(), replace(work.layout(), pattern=pattern)
     return lambda x: run_block_(x, weights, modulation, index, layout, execution)
 
 
@@ -95,6 +102,33 @@ def block(work: Workload) -> Iterator[Race]:
     yield race_blocks("One block; attention is exact unless stated", work, blocks, "diffusers BF16")
 
 
+def sparse(work: Workload) -> Iterator[Race]:
+    arch, int8 = work.architecture, work.block_weights("int8")
+    qkv = work.normal(3, 1, work.tokens, arch.num_attention_heads, arch.attention_head_dim).transpose(2, 3)
+    out, tenth, sol = torch.empty_like(qkv[0]), work.tenth(), sol_pattern([Segment(range(work.tokens))], 1, work.device)
+    top_k = peers.kitchen_sparse(work, topk_ratio=0.1, tail=False)
+    for title, pattern, theirs in (
+        ("Attention on 10% of tiles", tenth, top_k),
+        ("Sol-Attn, tau 1", sol, peers.kitchen_sparse(work, tau=1.0)),
+    ):
+        kinds: dict[str, Callable[[], object]] = {
+            name: partial(sparse_attention, qkv[0], qkv[1], qkv[2], out, pattern, int8=name == "h3q INT8")
+            for name in ("h3q INT8", "h3q BF16")
+        }
+        kinds |= {"kitchen INT8": partial(theirs, *qkv)} if theirs else {}
+        results = race(kinds, work.device, work.rounds)
+        yield Race(f"{title}, routing and quantization included", list(results.values()), list(kinds)[-1])
+    blocks = {
+        f"h3q, {name} in {bits}": our_block(work, int8, Execution(attention=kind + "-int8" * (bits == "INT8")), pattern)
+        for name, kind, pattern in (("10% of tiles", "vsa", tenth), ("Sol-Attn", "sol", sol))
+        for bits in ("INT8", "BF16")
+    }
+    blocks |= {"kitchen, 10% of tiles in INT8": peers.kitchen_block(work, int8, top_k)} if top_k else {}
+    x = work.normal(work.tokens, arch.hidden_size)
+    results = race({name: partial(block, x) for name, block in blocks.items()}, work.device, work.rounds)
+    yield Race("One INT8 block with sparse attention", list(results.values()), list(blocks)[-1])
+
+
 def formats(work: Workload) -> Iterator[Race]:
     blocks = {}
     for name in WRITABLE:
@@ -116,7 +150,7 @@ def step(work: Workload) -> Iterator[Race]:
         for _ in range(count):
             one_block(x)
 
-    for kind in KINDS:
+    for kind in ("exact", "int8"):
         model.execution = Execution(attention=kind)
         contenders = {
             "the whole transformer": partial(model, **inputs),
@@ -132,6 +166,7 @@ SUITES = {
     "linears": linears,
     "attention": attention,
     "block": block,
+    "sparse": sparse,
     "formats": formats,
     "kernels": kernels,
     "step": step,

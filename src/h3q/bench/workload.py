@@ -9,6 +9,8 @@ from torch import Tensor
 from h3q.checkpoint.architecture import PATCH_AREA, Architecture
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.kernels.rope import Rotary
+from h3q.kernels.routing import Pattern, kept_tiles
+from h3q.kernels.tiles import runs
 from h3q.model.block import BlockWeights, Layout
 from h3q.model.load import Loader
 
@@ -47,6 +49,12 @@ class Workload:
         count = self.architecture.rope_inv_freq_len
         angles = (self.positions()[:, :, None] * 1e4 ** -(torch.arange(count, device=self.device) / count)).flatten(1)
         return Layout(Rotary(angles.cos(), angles.sin()))
+
+    def tenth(self) -> Pattern:
+        """What comfy-kitchen's top-k does: runs of 64 tokens, each of which sees its best tenth."""
+        tiles = runs(range(self.tokens), 64, self.device)
+        region = 0, len(tiles.sizes), kept_tiles(len(tiles.sizes), 0.9)
+        return Pattern(tiles, 0, torch.tensor([region], dtype=torch.int32, device=self.device))
 
     def modulation(self) -> Tensor:
         return 0.5 * self.normal(3, 6, self.architecture.hidden_size, seed=1)

@@ -15,6 +15,7 @@ MODALITIES = 3  # video, text, audio
 MAX_BLOCKS = 1000
 MAX_WIDTH = 65536
 BLOCK_LINEAR = re.compile(r"blocks\.\d+\.(attn\.(qkv_proj|out_proj|to_gate_compress)|mlp\.fc[12])")
+HEADS = ("final_layer.video_out", "final_layer.audio_out")
 SETTINGS = ("norm_eps", "qk_norm_eps", "final_norm_eps", "sigma_shift_video", "sigma_shift_audio")
 
 

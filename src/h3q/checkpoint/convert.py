@@ -19,6 +19,7 @@ from h3q.checkpoint.declarations import read_declarations
 from h3q.checkpoint.lora import Lora, LoraSpec, read_loras
 from h3q.checkpoint.parallel import Map, threaded_map
 from h3q.checkpoint.prune import Pruner
+from h3q.checkpoint.recipe import named_contract
 from h3q.checkpoint.record import Record, matching
 from h3q.checkpoint.source import Checkpoint, PathLike, locate, open_checkpoint, with_config
 from h3q.checkpoint.stored import Stored, bytes_of
@@ -156,7 +157,7 @@ def plan_conversion(
         tensors = {name: tensor for name, tensor in tensors.items() if name not in replaced} | pruner.written()
     tensors |= _quantized_tensors(layers, formats)
 
-    metadata = source.metadata | Record("native", tuple(sorted(kept))).as_metadata()
+    metadata = source.metadata | named_contract(source) | Record("native", tuple(sorted(kept))).as_metadata()
     if source.architecture.pdd_steps > 1:  # ComfyUI can't tell a head bank from wider latents without it
         metadata = with_config(metadata, {"pdd_steps": source.architecture.pdd_steps})
     if pruner:  # a config that states these would override ComfyUI's detector with the unpruned sizes

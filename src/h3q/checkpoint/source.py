@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from h3q.checkpoint import layouts, text_encoder
-from h3q.checkpoint.architecture import PATCH, SETTINGS, Architecture, detect
+from h3q.checkpoint.architecture import HEADS, PATCH, SETTINGS, Architecture, detect
 from h3q.checkpoint.component import identify, transformer_prefix
 from h3q.checkpoint.container import Container, parse_object, read_container, read_json
 from h3q.checkpoint.record import QKV_ORDERS, Record, read_record
@@ -18,6 +18,8 @@ from h3q.errors import H3QError
 from h3q.formats.layout import FLOATS
 
 PathLike = str | os.PathLike[str]
+
+CONTRACT = "fastvideo_inference.json"  # beside a FastH3 folder, and a metadata key in a single file
 
 
 @dataclass
@@ -61,6 +63,7 @@ def open_checkpoint(path: PathLike, qkv_order: str | None = None) -> Checkpoint:
         if diffusers:
             tensors = layouts.from_diffusers(tensors, folder_config)
         metadata = _with_settings(container.metadata, folder_config)
+        metadata = metadata | _contract(config_file.parent) if diffusers or container.sharded else metadata
         arch = detect(tensors, transformer_config(metadata))
     except H3QError as error:
         raise H3QError(f"{path} is not a usable H3 transformer: {error}. Get a complete, unaltered copy.") from None
@@ -71,7 +74,7 @@ def open_checkpoint(path: PathLike, qkv_order: str | None = None) -> Checkpoint:
             if key in tensors and tensors[key].shape[:1] == shape[:1]:
                 if not diffusers and order == "official" and name.endswith(".qkv_proj"):
                     tensors[key] = layouts.ungroup_heads(tensors[key], arch.attention_head_dim)
-                if diffusers and arch.pdd_steps > 1 and name.endswith("_out"):
+                if diffusers and arch.pdd_steps > 1 and name in HEADS:
                     tensors[key] = layouts.as_offsets(tensors[key], arch.pdd_steps)
     note = None
     if not (diffusers or qkv_order or record.qkv_order):
@@ -83,7 +86,7 @@ def open_checkpoint(path: PathLike, qkv_order: str | None = None) -> Checkpoint:
 def locate(path: PathLike) -> Path:
     """A model folder stands for the transformer inside it."""
     path = Path(path).expanduser()
-    return path / "transformer" if (path / "transformer").is_dir() else path
+    return next(filter(Path.is_dir, (path / "transformer", path / "transformer_ref")), path)
 
 
 def read_any_part(path: PathLike) -> Container:
@@ -125,6 +128,18 @@ def with_config(metadata: dict[str, str], entries: dict[str, Any]) -> dict[str, 
     if wanted == stated:
         return metadata
     return metadata | {"config": json.dumps(parse_object(metadata.get("config", "{}")) | {"transformer": wanted})}
+
+
+def _contract(folder: Path) -> dict[str, str]:
+    """A FastH3 folder's, with the shifts that it leaves to the schedulers' files."""
+    for root in (folder, folder.absolute().parent):
+        if (root / CONTRACT).exists():
+            fields = read_json(root / CONTRACT)
+            for stream, name in (("video", "scheduler"), ("audio", "audio_scheduler")):
+                if (config := root / name / "scheduler_config.json").exists():
+                    fields.setdefault(f"{stream}_scheduler_shift", read_json(config).get("shift"))
+            return {CONTRACT: json.dumps(fields)}
+    return {}
 
 
 def _with_settings(metadata: dict[str, str], folder_config: dict[str, Any]) -> dict[str, str]:

@@ -21,6 +21,7 @@ for command in (
     checkpoints.inspect,
     clips.generate,
     clips.decode,
+    clips.compare,
     proofs.demo,
     proofs.bench,
 ):

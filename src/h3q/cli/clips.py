@@ -1,4 +1,4 @@
-"""Commands that make clips."""
+"""Commands that make and compare clips."""
 
 from pathlib import Path
 from typing import Annotated
@@ -53,14 +53,25 @@ def generate(
     ] = None,
     video_frames: Annotated[int | None, Option(help="Rounded up to 17k+5. [default: 124]")] = None,
     seconds: Annotated[float | None, Option(help="The length at 24 fps, instead of --video-frames.")] = None,
-    steps: Annotated[int | None, Option(help="Model evaluations. [default: 50]")] = None,
+    steps: Annotated[int | None, Option(help="Model evaluations. [default: 50, or as trained]")] = None,
     seed: Annotated[list[int] | None, Option("--seed", "-s", help="Repeatable. [default: 42]")] = None,
     flow_shift: Annotated[float | None, Option(help="The video schedule's shift. [default: 12]")] = None,
     sigmas: Annotated[
         str | None, Option(help="The video's noise levels instead of --steps, such as 1,0.9,0.6,0.")
     ] = None,
     quantize: Annotated[str, Option(help="The format that a float transformer gets as it loads, or none.")] = "int8",
-    attention: Annotated[str, Option(help="exact, or int8: faster and approximate.")] = "exact",
+    attention: Annotated[
+        str | None,
+        Option(help="exact; or int8, sol, sol-int8, vsa or vsa-int8: faster and approximate. [default: as trained]"),
+    ] = None,
+    sparsity: Annotated[
+        float | None, Option(help="The share of tiles that VSA skips. [default: as trained, or 0.9]")
+    ] = None,
+    vsa_tile: Annotated[int | None, Option(help="64, 128 or 256. [default: as trained, or 64]")] = None,
+    sol_tau: Annotated[float | None, Option(help="Sol-Attn's threshold; higher is sparser. [default: 1]")] = None,
+    cache: Annotated[
+        float | None, Option(metavar="THRESHOLD", help="Skip steps that change little, such as 0.04. [default: off]")
+    ] = None,
     qkv_order: options.QkvOrder = None,
     attn_chunk_budget: Annotated[
         float | None, Option(help="The most GiB for a group of heads or a chunk of rows; 0 for no limit. [default: 2]")
@@ -104,6 +115,10 @@ def generate(
         sigmas=levels,
         quantize=quantize,
         attention=attention,
+        sparsity=sparsity,
+        vsa_tile=vsa_tile,
+        sol_tau=sol_tau,
+        cache=cache,
         qkv_order=qkv_order,
         attn_chunk_budget=budget,
         max_vram=max_vram,
@@ -146,6 +161,18 @@ def decode(
         device=device,
         force=force,
     )
+
+
+def compare(
+    a: Annotated[Path, Argument(help="The reference: a clip, or a .latents.safetensors file.")],
+    b: Annotated[Path, Argument(help="Another of the same kind, size and length.")],
+    picture: Annotated[
+        Path | None, Option("--picture", "-o", help="Write a PNG of frames side by side, with the error over time.")
+    ] = None,
+    force: options.Force = False,
+) -> None:
+    """Measure how far one clip is from another: video PSNR and SSIM, and audio SNR."""
+    print("\n".join(h3q.compare(a, b, picture=picture, force=force).lines()))
 
 
 def _read_prompt(path: Path) -> str:

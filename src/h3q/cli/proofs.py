@@ -19,7 +19,9 @@ def demo(out: Annotated[Path, Option(help="The folder to fill.")] = Path("h3q-de
 
 def bench(
     tokens: Annotated[int | None, Option(min=1, max=1_000_000, help="[default: 32700, or 256 without Triton]")] = None,
-    only: Annotated[list[str] | None, Option(help="linears, attention, block, formats, kernels or step.")] = None,
+    only: Annotated[
+        list[str] | None, Option(help="linears, attention, block, sparse, formats, kernels or step.")
+    ] = None,
     rounds: Annotated[int, Option(min=1, max=1000, help="Turns that each contender gets.")] = 5,
     json: Annotated[Path | None, Option(help="Also write every measurement to this file.")] = None,
     device: Device = None,

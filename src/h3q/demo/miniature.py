@@ -16,16 +16,16 @@ from h3q.parts.tokenizer import SPECIAL_TOKENS, VISION_TOKENS, make_processor
 TEXT_DIM = 32
 
 
-def build_miniature(folder: Path, seed: int = 0) -> None:
+def build_miniature(folder: Path, seed: int = 0, blocks: int = 2) -> None:
     tokenizer = _tokenizer()
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore", category=FutureWarning):
         torch.default_generator.manual_seed(seed)
         models = {
-            "transformer": _transformer(),
+            "transformer": _transformer(blocks),
             "vae": _video_vae(),
             "audio_vae": _audio_vae(),
             "text_encoder": _text_encoder(tokenizer),
-            "transformer_ref": _transformer(),
+            "transformer_ref": _transformer(blocks),
         }
     parts = models | {
         "tokenizer": tokenizer,
@@ -45,11 +45,11 @@ def build_miniature(folder: Path, seed: int = 0) -> None:
     (folder / "modular_model_index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def _transformer() -> Any:
+def _transformer(blocks: int) -> Any:
     model = diffusers.MiniMaxH3Transformer3DModel(
         num_attention_heads=4,
         hidden_size=256,
-        num_layers=2,
+        num_layers=blocks,
         num_refiner_layers=1,
         ffn_dim=512,
         text_dim=TEXT_DIM,

@@ -1,17 +1,17 @@
 """8-bit attention: INT8 scores between rotated queries and keys, and 8-bit weights on centred values."""
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from itertools import product
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from h3q.kernels.backend import backend_for
 from h3q.kernels.encode import LARGEST_CODE, MIN_SCALE
-from h3q.kernels.rope import NormRope, Rotary, norm_rope_
-from h3q.kernels.steps import divided, pairwise_sum, spans
+from h3q.kernels.steps import divided, spans
+from h3q.kernels.tiles import Tiles, runs
 
 HEAD_SIZES = (64, 128)
 KEY_TILE = 128  # keys that share a scale, and that each row's weights are scaled over
@@ -23,34 +23,30 @@ STEPS_PER_BIT = 8
 TOP_CODE = 119.55
 # A tile's weights are scaled to its own best key, but no further than this many steps below the row's best so far.
 REACH = 40.0 * STEPS_PER_BIT
-
-_SAMPLE = 256
-
-
-class Centres(NamedTuple):
-    """For each head and channel, ``[batch, heads, head_dim]`` in FP32."""
-
-    key: Tensor  # rotated
-    value: Tensor
-    value_scale: Tensor
+TOP_WEIGHT = {torch.int8: 127.0, torch.float8_e4m3fn: 256.0}  # what the best key then gets
 
 
-def int8_attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, turn: NormRope | None = None) -> Tensor:
-    """Attention on ``[batch, heads, tokens, head_dim]`` into ``out``. ``turn`` is applied to Q and K on the way in."""
-    backend = backend_for(q.device)
-    if not backend.triton:
-        if turn:
-            q, k, v = _turned(q, k, v, turn)
+def int8_attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
+    """Attention on ``[batch, heads, tokens, head_dim]`` into ``out``, which may be ``q``."""
+    if not backend_for(q.device).triton:
         return out.copy_(int8_attention_torch(q, k, v))
-    from h3q.kernels.triton import attention8, attention8_inputs
+    from h3q.kernels.triton import attention8_inputs, summaries
 
-    value_type = torch.float8_e4m3fn if backend.hopper else torch.int8
-    inputs = attention8_inputs.quantize(q, k, v, centres(k, v, value_type, turn), value_type, turn)
-    if backend.hopper:
+    attend, value_type = kernel_for(q.device)
+    queries, keys = (runs(range(x.shape[2]), KEY_TILE, q.device) for x in (q, k))
+    attend(attention8_inputs.quantize(q, k, v, queries, keys, summaries.summarize(k, v, keys), value_type), out)
+    return out
+
+
+def kernel_for(device: torch.device) -> tuple[Callable[..., None], torch.dtype]:
+    """Hopper's kernel takes FP8 values; the others take INT8."""
+    if backend_for(device).hopper:
         from h3q.kernels.triton import hopper_attention8
 
-        return hopper_attention8.attend(inputs, out)
-    return attention8.attend(inputs, out)
+        return hopper_attention8.attend, torch.float8_e4m3fn
+    from h3q.kernels.triton import attention8
+
+    return attention8.attend, torch.int8
 
 
 @cache
@@ -66,56 +62,45 @@ def score_scale(head_dim: int) -> float:
     return STEPS_PER_BIT * math.log2(math.e) / (head_dim * math.sqrt(head_dim))
 
 
-def centres(k: Tensor, v: Tensor, value_type: torch.dtype, turn: NormRope | None = None) -> Centres:
-    """Softmax cancels any centre of K and any centre of V is added back, so the mean of a sample of tokens will do."""
-    batch, _, tokens, head_dim = k.shape
-    every = slice(None, None, max(1, tokens // _SAMPLE))
-    keys, values = k[:, :, every], v[:, :, every]
-    if turn:
-        rotary = Rotary(*(half.unflatten(0, (batch, tokens))[:, every].flatten(0, 1) for half in turn.rotary))
-        keys = _turned(keys, keys, values, turn._replace(rotary=rotary))[1]
-    key, value = divided(pairwise_sum(torch.stack((keys, values)).float(), 3)[:, :, :, 0], keys.shape[2])
-    low, high = v.aminmax(dim=2)
-    scale = divided(torch.maximum(high - value, value - low), LARGEST_CODE[value_type]).clamp_(min=MIN_SCALE)
-    key = pairwise_sum(key[..., None] * rotation(head_dim, k.device), 2)[:, :, 0]
-    return Centres(key.contiguous(), value.contiguous(), scale.contiguous())
-
-
-def _turned(q: Tensor, k: Tensor, v: Tensor, turn: NormRope) -> tuple[Tensor, ...]:
-    qkv = torch.stack([part.transpose(1, 2) for part in (q, k, v)], dim=2).contiguous()
-    norm_rope_(qkv.flatten(0, 1), turn)
-    return qkv.permute(2, 0, 3, 1, 4).unbind()
-
-
 def int8_attention_torch(q: Tensor, k: Tensor, v: Tensor, value_type: torch.dtype = torch.int8) -> Tensor:
-    """Hopper's kernel takes FP8 values; the others take INT8. A head at a time, so that groups change no bit."""
-    out, found = q.new_empty(q.shape), centres(k, v, value_type)
-    for b in range(len(q)):
-        for h in range(q.shape[1]):
-            out[b, h] = _one_head(q[b, h], k[b, h], v[b, h], Centres(*(part[b, h] for part in found)), value_type)
+    """A head at a time, so that groups change no bit."""
+    out, tiles = q.new_empty(q.shape), runs(range(k.shape[2]), KEY_TILE, q.device)
+    for head in product(*map(range, q.shape[:2])):
+        centres = tiles.means(k[head]).mean(0), tiles.means(v[head]).mean(0)
+        out[head] = attend_head_torch(q[head], k[head], v[head], tiles, centres, value_type)[0]
     return out
 
 
-def _one_head(q: Tensor, k: Tensor, v: Tensor, centre: Centres, value_type: torch.dtype) -> Tensor:
-    (tokens, head_dim), padding = k.shape, -len(k) % KEY_TILE
+def attend_head_torch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tiles: Tiles,
+    centres: tuple[Tensor, Tensor],
+    value_type: torch.dtype,
+    mask: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output, and log2 of each row's sum of weights. Softmax cancels K's centre, and V's is added back.
+
+    ``mask`` is a table of the tiles that queries see, and each query's row of it.
+    """
+    (tokens, head_dim), real = k.shape, tiles.real.flatten().float()
     matrix = rotation(head_dim, q.device).float()
     # Centring comes after the rotation: rounding a centred K to 16 bits would cost more than all the INT8 codes do.
-    k = k.float().contiguous() @ matrix - centre.key
+    k, k_scale = _codes((k[tiles.rows].float() @ matrix - centres[0] @ matrix).flatten(1))
     q, q_scale = _codes(q.float().contiguous() @ matrix)
-    # Padding repeats the last key, which leaves its tile's best score alone, and has no value and no weight.
-    k, k_scale = _codes(torch.cat((k, k[-1:].expand(padding, -1))).view(-1, KEY_TILE * head_dim))
-    real = F.pad(k.new_ones(tokens), (0, padding))
-    centred = v.float() - centre.value
-    v = centred / centre.value_scale
-    v = v.round() if value_type == torch.int8 else v.to(value_type).float()
+    centred = (v[tiles.rows.flatten()].float() - centres[1]) * real[:, None]
+    v_scale = divided(centred.abs().amax(0), LARGEST_CODE[value_type]).clamp_(min=MIN_SCALE)
+    v = (centred / v_scale).round() if value_type == torch.int8 else (centred / v_scale).to(value_type).float()
     # Rounding a 16-bit V is biased, and the bias doesn't average out over keys, so its mean is given back.
-    offset = centre.value + divided(pairwise_sum(centred - v * centre.value_scale, 0), tokens)
-    v = F.pad(v, (0, 0, 0, padding))
+    offset = centres[1] + divided((centred - v * v_scale).sum(0), tokens)
 
-    out = torch.empty_like(q)
+    out, log_mass = torch.empty_like(q), q.new_empty(len(q))
     for rows in spans(len(q), max(1, 2**22 // len(v))):
-        scores = (q[rows] @ k.view(-1, head_dim).T).unflatten(1, (-1, KEY_TILE))
+        scores = (q[rows] @ k.view(-1, head_dim).T).unflatten(1, tiles.rows.shape)
         scores *= (q_scale[rows] * score_scale(head_dim) * k_scale.T)[..., None]
+        if mask:
+            scores.masked_fill_(~mask[0][mask[1][rows], :, None], -1e30)
         best = scores.amax(2, keepdim=True)
         level = best.maximum(best.cummax(1).values - REACH)
         if value_type == torch.int8:
@@ -124,9 +109,12 @@ def _one_head(q: Tensor, k: Tensor, v: Tensor, centre: Centres, value_type: torc
         else:
             codes = (scores + (TOP_CODE - level)).round_().clamp_(min=0)
             weights = summed = codes.byte().view(value_type).float()
-        tile_weight = torch.exp2((level - level.amax(1, keepdim=True)) / STEPS_PER_BIT)
-        out[rows] = (weights * tile_weight).flatten(1) @ v / ((summed * tile_weight).flatten(1) @ real)[:, None]
-    return out * centre.value_scale + offset
+        top = level.amax(1, keepdim=True)
+        tile_weight = torch.exp2((level - top) / STEPS_PER_BIT)
+        mass = (summed * tile_weight).flatten(1) @ real
+        out[rows] = (weights * tile_weight).flatten(1) @ v / mass[:, None]
+        log_mass[rows] = top.flatten() / STEPS_PER_BIT + torch.log2(mass / TOP_WEIGHT[value_type])
+    return out * v_scale + offset, log_mass
 
 
 def _codes(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,9 @@ class Operand(NamedTuple):
     values: Tensor
     scale: Tensor | None = None
 
+    def rows(self, rows: slice) -> "Operand":
+        return Operand(self.values[rows], None if self.scale is None else self.scale[rows])
+
 
 def encode(x: Tensor, encoding: Encoding | None, *, norm: Norm | None = None, swiglu: bool = False) -> Operand:
     """Encode ``[rows, width]`` in one pass, after a norm or SwiGLU whose result is rounded as if it were stored."""

@@ -1,19 +1,23 @@
 """One transformer block, as a function of its weights, modulation and layout, so that any host can drive it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from h3q.kernels import steps
-from h3q.kernels.attention import check_kind, exact_attention
+from h3q.kernels.attention import exact_attention
 from h3q.kernels.attention8 import int8_attention
 from h3q.kernels.encode import Operand, encode
 from h3q.kernels.matmul import ROW_TILE
 from h3q.kernels.rope import NormRope, Rotary, norm_rope_, norm_rope_torch_
+from h3q.kernels.routing import Pattern
+from h3q.kernels.sparse import sparse_attention
 from h3q.kernels.steps import Norm, Residual, spans
-from h3q.model.budget import DEFAULT_BUDGET, check_budget, heads_per_group, rows_per_chunk
+from h3q.model.budget import heads_per_group, rows_per_chunk
+from h3q.model.execution import Execution
 from h3q.model.linear import Linear, Product
 
 
@@ -27,6 +31,7 @@ class BlockWeights(nn.Module):
     norm2: Tensor
     fc1: Linear
     fc2: Linear
+    to_gate_compress: Linear | None = field(default_factory=lambda: None)  # a plain default would hide the module
     norm_eps: float = 1e-5
     qk_norm_eps: float = 1e-5
 
@@ -42,19 +47,7 @@ class Layout:
 
     rotary: Rotary
     batch: int = 1
-
-
-@dataclass(frozen=True)
-class Execution:
-    """How a block is run. Only the kind of attention changes its output."""
-
-    attn_chunk_budget: float = DEFAULT_BUDGET
-    fuse: bool = True
-    attention: str = "exact"
-
-    def __post_init__(self) -> None:
-        check_budget(self.attn_chunk_budget)
-        check_kind(self.attention)
+    pattern: Pattern | None = None  # for sparse attention
 
 
 def run_block_(
@@ -71,9 +64,7 @@ def run_block_(
     w, fuse, dtype = weights, execution.fuse, modulation.dtype
     shift1, scale1, gate1, shift2, scale2, gate2 = modulation.unbind(1)
 
-    def chunks(widest_row_bytes: int) -> Iterator[slice]:
-        return spans(len(x), rows_per_chunk(execution.attn_chunk_budget, len(x), widest_row_bytes, ROW_TILE))
-
+    chunks = partial(_chunks, execution, len(x))
     attended = _attention(x, w, Norm.modulated(w.norm1, shift1, scale1, index, w.norm_eps), layout, execution)
     out_proj = w.out_proj.product(dtype)
     for rows in chunks(w.out_proj.shape[1] * out_proj.weight.values.element_size()):
@@ -91,35 +82,61 @@ def run_block_(
     return x
 
 
-def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution: Execution) -> Tensor:
-    """Attention's output, ``[rows, heads * head_dim]``. Q, K and V exist for one group of heads at a time."""
-    head_dim, tokens = len(w.q_norm), len(x) // layout.batch
-    heads = w.out_proj.shape[1] // head_dim
-    h = _normed_input(x, norm, w.qkv_proj, execution.fuse)
-    qkv_proj = w.qkv_proj.product(norm.shift.dtype)
-    turn, lowered = NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary), qkv_proj.lowered(h)
+def _chunks(execution: Execution, rows: int, widest_row_bytes: int) -> Iterator[slice]:
+    return spans(rows, rows_per_chunk(execution.attn_chunk_budget, rows, widest_row_bytes, ROW_TILE))
 
-    def attend(group: slice, out: Tensor | None) -> Tensor:
-        """``[batch, heads, tokens, head_dim]``, in ``out`` if there is one."""
-        qkv = qkv_proj.heads(group, head_dim)(h, lowered).view(len(x), 3, -1, head_dim)
+
+def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution: Execution) -> Tensor:
+    """Attention's output, ``[rows, heads * head_dim]``, with VSA's gated coarse branch if there is one."""
+    h = _normed_input(x, norm, w.qkv_proj, execution.fuse)
+    attended, coarse = _attend_in_groups(h, w, layout, execution, norm.shift.dtype)
+    if (gate := w.to_gate_compress) and coarse is not None and layout.pattern and execution.router == "vsa":
+        # Each row adds its tile's coarse output times its own gate, which is a gated residual with the roles swapped.
+        product, tiles = gate.product(attended.dtype), coarse.shape[1]
+        entry = torch.cat([layout.pattern.tile_of_row + i * tiles for i in range(layout.batch)])
+        h = h if gate.encoding == w.qkv_proj.encoding else _normed_input(x, norm, gate, execution.fuse)
+        for rows in _chunks(execution, len(x), gate.shape[0] * attended.element_size()):
+            _add_product(
+                h.rows(rows), product, Residual(attended[rows], coarse.flatten(0, 1), entry[rows]), execution.fuse
+            )
+    return attended
+
+
+def _attend_in_groups(
+    h: Operand, w: BlockWeights, layout: Layout, execution: Execution, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """Q, K and V exist for one group of heads at a time. The coarse output is ``[batch, tiles, heads * head_dim]``."""
+    head_dim, tokens = len(w.q_norm), len(layout.rotary.cos) // layout.batch
+    heads, qkv_proj = w.out_proj.shape[1] // head_dim, w.qkv_proj.product(dtype)
+    turn, lowered = NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary), qkv_proj.lowered(h)
+    coarse: list[Tensor] = []
+
+    def project(group: slice) -> Tensor:
+        return qkv_proj.heads(group, head_dim)(h, lowered).view(len(h.values), 3, group.stop - group.start, head_dim)
+
+    def attend(qkv: Tensor, out: Tensor | None = None) -> Tensor:
+        """``[rows, heads, head_dim]``, in ``out`` if there is one."""
+        (norm_rope_ if execution.fuse else norm_rope_torch_)(qkv, turn)
         q, k, v = qkv.unflatten(0, (layout.batch, tokens)).permute(2, 0, 3, 1, 4)
-        if not execution.fuse:
-            norm_rope_torch_(qkv, turn)
-        if execution.attention == "int8":
-            # Its inputs are quantized by the time it writes, so Q's rows can take the result.
-            return int8_attention(q, k, v, q if out is None else out, turn if execution.fuse else None)
-        if execution.fuse:
-            norm_rope_(qkv, turn)
-        return exact_attention(q, k, v) if out is None else _copy_rows(out, exact_attention(q, k, v))
+        # h3q's own kernels have copied their inputs by the time they write, so Q's rows can take the result.
+        result: Tensor = q if out is None else out.unflatten(0, (layout.batch, tokens)).transpose(1, 2)
+        if layout.pattern:
+            pooled = sparse_attention(q, k, v, result, layout.pattern, int8=execution.int8)
+            coarse.append(pooled.transpose(1, 2).flatten(2).to(dtype))
+        elif execution.int8:
+            int8_attention(q, k, v, result)
+        else:
+            result = exact_attention(q, k, v) if out is None else _copy_rows(result, exact_attention(q, k, v))
+        return result.transpose(1, 2).flatten(0, 1)
 
     group_size = heads_per_group(execution.attn_chunk_budget, heads, head_dim, tokens, layout.batch)
     if group_size == heads:
-        attended = attend(slice(heads), None)
+        attended = attend(project(slice(0, heads)))
     else:
-        attended = norm.shift.new_empty((layout.batch, tokens, heads, head_dim)).transpose(1, 2)
+        attended = h.values.new_empty((len(h.values), heads, head_dim), dtype=dtype)
         for group in spans(heads, group_size):
-            attend(group, attended[:, group])
-    return attended.transpose(1, 2).reshape(len(x), -1)
+            attend(project(group), attended[:, group])
+    return attended.flatten(1), torch.cat(coarse, dim=2) if coarse else None
 
 
 def _copy_rows(target: Tensor, source: Tensor) -> Tensor:

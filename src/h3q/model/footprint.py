@@ -9,10 +9,14 @@ import torch
 from h3q.checkpoint.survey import Layer
 from h3q.formats.codec import activation_encoding
 from h3q.formats.layout import Format
+from h3q.kernels.attention8 import KEY_TILE
 from h3q.kernels.backend import backend_for
 from h3q.kernels.matmul import ROW_TILE
-from h3q.model.block import Execution
+from h3q.kernels.routing import SOL_TILE, UNIT
 from h3q.model.budget import heads_per_group, rows_per_chunk
+from h3q.model.execution import Execution
+
+_PADDING = {64: 1.25, 128: 1.45, 256: 1.45}  # slots for each token, in the worst of the usual video sizes
 
 
 class _Cost(NamedTuple):
@@ -56,7 +60,7 @@ class BlockFootprint:
         heads = out.inputs // self.head_dim
         group = heads_per_group(budget, heads, self.head_dim, tokens, batch)
         part, whole = rows * group * self.head_dim * size, rows * out.inputs * size
-        beside_qkv = max(3 * part * qkv.lora, part if execution.attention == "exact" else 3 * part // size)
+        beside_qkv = max(3 * part * qkv.lora, self._attention(tokens, group * batch, execution))
         attention = (
             rows * qkv.inputs * qkv.operand_size + qkv.unpacked + 3 * part + beside_qkv + whole * (group < heads)
         )
@@ -73,3 +77,12 @@ class BlockFootprint:
         second = fc2.inputs * (fc2.operand_size == 1) + fc2.outputs * size * fc2.lora
         mlp = fc1.unpacked + fc2.unpacked + chunk * (fc2.inputs * size + max(first, second))
         return max(attention, projection, mlp) + self.scratch
+
+    def _attention(self, tokens: int, heads: int, execution: Execution) -> int:
+        """The output of exact attention; or h3q's copies of Q, K and V, their tiles' means, and the routes."""
+        if execution.attention == "exact":
+            return heads * tokens * self.head_dim * self.size
+        tile = {"vsa": execution.vsa.tile, "sol": SOL_TILE, None: KEY_TILE}[execution.router]
+        tiles = tokens / tile * (_PADDING[tile] if execution.router == "vsa" else 1)
+        copies = tiles * self.head_dim * (3 * tile * (1 if execution.int8 else self.size) + 28)
+        return int(heads * (copies + 4 * tiles**2 * (1 + tile // UNIT) * bool(execution.router)))

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from h3q.checkpoint.adapt import Adapter, adapt
-from h3q.checkpoint.architecture import BLOCK_LINEAR
+from h3q.checkpoint.architecture import BLOCK_LINEAR, HEADS
 from h3q.checkpoint.convert import plan_formats
 from h3q.checkpoint.lora import Lora, LoraSpec, read_loras
+from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import Checkpoint, PathLike, open_checkpoint
 from h3q.checkpoint.survey import ATTENTION_HINT, Layer, sound_layers
 from h3q.errors import H3QError, listing, printable
@@ -21,13 +22,15 @@ from h3q.formats.layout import Format
 from h3q.kernels.attention import check_kind
 from h3q.kernels.backend import backend_for, pick_device
 from h3q.model.adaln import AdaLN, StoredAdaLN, TimeCurve, TimeEmbedder
-from h3q.model.block import BlockWeights, Execution
+from h3q.model.block import BlockWeights
 from h3q.model.budget import DEFAULT_BUDGET
+from h3q.model.execution import Execution, Shortcuts
 from h3q.model.footprint import BlockFootprint
 from h3q.model.linear import Linear, frozen
 from h3q.model.lora import lora_tensors
 from h3q.model.memory import Stack, find_room
 from h3q.model.residence import Needs, Residence
+from h3q.model.schedule import Schedule
 from h3q.model.stream import Placement, Stream, Unit
 from h3q.model.transformer import Transformer
 from h3q.model.units import make_unit
@@ -36,7 +39,7 @@ log = logging.getLogger(__name__)
 
 RESIDENT_ADALN_BYTES = 2**28  # a pruned model's projections take 87 to 165 MB, an unpruned one's 13 to 26 GB
 _USUAL_TOKENS = 40_000  # 5 s at 1344x768
-_BLOCK_LINEARS = ("attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2")
+_BLOCK_LINEARS = ("attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2", "attn.to_gate_compress")
 _BLOCK_NORMS = ("norm1", "attn.q_norm", "attn.k_norm", "norm2")
 _FP32_LINEARS = {
     "video_patch_proj": "video_patch_proj",
@@ -53,7 +56,11 @@ def load_transformer(
     dtype: torch.dtype = torch.bfloat16,
     attn_chunk_budget: float = DEFAULT_BUDGET,
     fuse: bool = True,
-    attention: str = "exact",
+    attention: str | None = None,
+    sparsity: float | None = None,
+    vsa_tile: int | None = None,
+    sol_tau: float | None = None,
+    cache: float | None = None,
     quantize: str | None = None,
     qkv_order: str | None = None,
     loras: Sequence[LoraSpec] = (),
@@ -71,7 +78,11 @@ def load_transformer(
         dtype: BF16 or FP32, for activations and float weights.
         attn_chunk_budget: GiB for one group of heads' queries and one chunk of the MLP's rows; 0 for no chunks.
         fuse: False runs a block's steps one by one, more slowly and with the same result.
-        attention: ``"int8"`` is faster and approximate.
+        attention: ``"exact"``; or ``"int8"``, ``"sol"``, ``"sol-int8"``, ``"vsa"`` or ``"vsa-int8"``, which are faster
+            and approximate. A model that was trained for VSA uses that by default, and ``"int8"`` makes it 8-bit.
+        sparsity, vsa_tile: VSA's, for a model that doesn't have its own; by default 0.9 and 64.
+        sol_tau: Sol-Attn's threshold; by default 1. Higher is sparser.
+        cache: skip most of a step if its first block's work is this close to the last full step's, such as 0.04.
         quantize: a format, such as ``"int8"``, that float block linears get as they load, as from ``h3q quantize``.
         qkv_order: ``"native"`` or ``"official"``, the order of a float file's QKV rows, if not the usual one.
         loras: each a path, ``(path, strength)`` or ``(path, strength, alpha)``. They run beside the weights.
@@ -81,9 +92,11 @@ def load_transformer(
         offload_to_cpu: stream every block.
         tokens: the length to leave room for. A longer one lowers the chunk budget, which never changes the result.
     """
-    execution, device = Execution(attn_chunk_budget, fuse, attention), pick_device(device)
-    room = find_room(device, max_vram, max_ram)
-    loader = Loader.plan(open_checkpoint(path, qkv_order), dtype, quantize, loras, unpruned)
+    device, checkpoint = pick_device(device), open_checkpoint(path, qkv_order)
+    room, recipe = find_room(device, max_vram, max_ram), pick_recipe(checkpoint, sparsity=sparsity, vsa_tile=vsa_tile)
+    shortcuts = Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache)
+    execution = shortcuts.for_model(checkpoint.path, recipe, attn_chunk_budget, fuse, strict=False)
+    loader = Loader.plan(checkpoint, dtype, quantize, loras, unpruned)
     needs = loader.needs(device)
     residence = needs.place(room, tokens or _USUAL_TOKENS, execution, offload=offload_to_cpu)
     needs.require_storable(residence)
@@ -91,7 +104,10 @@ def load_transformer(
     if residence.blocks.resident < needs.blocks.count:
         log.warning("blocks are streamed: %s", needs.blocks.describe(residence.blocks))
     # Without a limit, memory that was busy at loading may be free by the time a step runs.
-    return loader.transformer(device, execution, residence, room.vram if max_vram else None)
+    model = loader.transformer(device, execution, residence, room.vram if max_vram else None)
+    if recipe:
+        model.follow(recipe.sigmas, (recipe.flow_shift, recipe.audio_shift))
+    return model
 
 
 @dataclass(frozen=True)
@@ -117,12 +133,8 @@ class Loader:
         if dtype not in (torch.bfloat16, torch.float32):
             raise H3QError(f"H3 can't run in {dtype}: its activations overflow FP16. Use bfloat16 or float32.")
         layers, arch = sound_layers(checkpoint), checkpoint.architecture
-        if arch.gate_compress or arch.pdd_steps > 1:
-            name = "blocks.0.attn.to_gate_compress" if arch.gate_compress else "final_layer.video_out"
-            raise H3QError(
-                f"{checkpoint.path} is a FastH3 model: {name} needs sparse attention or few-step heads, "
-                "which h3q doesn't run. Use a base or pruned checkpoint."
-            )
+        if arch.pdd_steps > 1 and (packed := [name for name in HEADS if layers[name].format]):
+            raise H3QError(f"{checkpoint.path} quantizes {packed[0]}, a bank of PDD heads. Use a file that doesn't.")
         if hints := [name for name in checkpoint.tensors if ATTENTION_HINT.fullmatch(name)]:
             log.warning("h3q picks its own attention, so it doesn't apply %s", listing(hints, 2))
         if fixed := [f"{name}.input_scale" for name, layer in layers.items() if "input_scale" in layer.tensors]:
@@ -184,6 +196,7 @@ class Loader:
             "refiner_norm": self._vector("token_refiner.final_norm.weight", device, self.dtype),
             "final_norm": self._vector("final_layer.norm.weight", device, self.dtype),
             "adaln": self._adaln(device, resident=needs.adaln is None),
+            "schedule": Schedule((), arch.sigma_shift_video, arch.sigma_shift_audio),
             "fit": partial(needs.fit, residence, vram),
         }
         parts |= {key: self._linear_unit(name, device).load(device) for key, name in _FP32_LINEARS.items()}
@@ -208,7 +221,8 @@ class Loader:
         return [self.block(f"blocks.{i}", device) for i in range(arch.num_layers)], refiner
 
     def _block_layers(self, block: str, device: torch.device) -> dict[str, Layer]:
-        return {part.rpartition(".")[2]: self._layer(f"{block}.{part}", device) for part in _BLOCK_LINEARS}
+        names = (name for part in _BLOCK_LINEARS if (name := f"{block}.{part}") in self.layers)
+        return {name.rpartition(".")[2]: self._layer(name, device) for name in names}
 
     def _adaln_units(self, device: torch.device) -> list[Unit[Linear]]:
         return [self._linear_unit(name, device) for name in self.layers if name.endswith(".adaln_proj.linear")]

@@ -8,7 +8,7 @@ import torch
 from h3q.checkpoint.architecture import MODALITIES
 from h3q.checkpoint.source import Checkpoint
 from h3q.errors import H3QError
-from h3q.model.block import Execution
+from h3q.model.execution import Execution
 from h3q.model.footprint import BlockFootprint
 from h3q.model.memory import Room, Stack, limit_for
 from h3q.model.stream import Placement
@@ -38,7 +38,10 @@ class Needs:
     def work(self, tokens: int, execution: Execution, batch: int = 1) -> int:
         """A step's activations: the residual stream, the rotary and AdaLN tables, the latents, and one block's."""
         arch = self.checkpoint.architecture
-        row = arch.hidden_size * self.dtype.itemsize + 24 * arch.rope_inv_freq_len + 48 * arch.latents_dim + 96
+        streams = 4 if execution.cache else 1  # the cache holds two changes to the stream while it works out a third
+        row = (
+            streams * arch.hidden_size * self.dtype.itemsize + 24 * arch.rope_inv_freq_len + 48 * arch.latents_dim + 96
+        )
         tables = _TIMESTEPS * arch.num_layers * MODALITIES * 6 * arch.hidden_size * self.dtype.itemsize
         return tokens * batch * row + tables + max(each.peak(tokens, execution, batch) for each in self.footprints)
 

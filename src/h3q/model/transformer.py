@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any, Self
@@ -14,10 +15,15 @@ from h3q.checkpoint.architecture import MODALITIES, PATCH, Architecture
 from h3q.errors import H3QError
 from h3q.kernels.encode import encode
 from h3q.kernels.rope import Rotary
+from h3q.kernels.routing import Segment
 from h3q.kernels.steps import Norm, spans
 from h3q.model.adaln import AdaLN
-from h3q.model.block import BlockWeights, Execution, Layout, run_block_
+from h3q.model.block import BlockWeights, Layout, run_block_
+from h3q.model.cache import StepCache, within
+from h3q.model.execution import Execution
 from h3q.model.linear import Linear
+from h3q.model.schedule import Schedule, fused_head
+from h3q.model.segments import packed_segments
 from h3q.model.stream import Stream
 
 _HEAD_ROWS = 8192  # rows that the FP32 input and output layers hold at once
@@ -37,12 +43,14 @@ class Transformer(nn.Module):
     final_norm: Tensor
     video_out: Linear
     audio_out: Linear
+    schedule: Schedule
     fit: Callable[[Execution, int, int], Execution]  # lowers the chunk budget to what so many tokens have room for
 
     def __init__(self, architecture: Architecture, dtype: torch.dtype, execution: Execution, **parts: object) -> None:
         super().__init__()
         self.architecture, self.dtype, self.execution = architecture, dtype, execution
         self._latest_text: tuple[Tensor, Tensor] | None = None
+        self.cache = StepCache()
         self.config = _diffusers_config(architecture)
         for name, part in parts.items():
             setattr(self, name, part)
@@ -86,20 +94,57 @@ class Transformer(nn.Module):
         self._embed_(x, audio_indices, self.audio_patch_proj, audio_hidden_states)
 
         index = (timestep_indices * MODALITIES + token_tags).int().repeat(batch)
-        layout = self._layout(position_ids, batch)
-        for weights, table in zip(self.blocks, tables, strict=True):
-            run_block_(x.flatten(0, 1), weights, table.reshape(-1, 6, arch.hidden_size), index, layout, execution)
-        del weights  # it may hold a streaming slot
+        segments = []
+        if execution.router or execution.cache:
+            segments = packed_segments(position_ids, video_indices, audio_indices)
+        sigma = 1 - float(timestep[timestep_indices[video_indices[-1:]]].sum())
+        heads = self._heads(sigma)
+        self._run_blocks_(x.flatten(0, 1), tables, index, self._layout(position_ids, batch), execution, segments, sigma)
 
         shift, scale = final.chunk(2, dim=1)
         norm = Norm.modulated(self.final_norm, shift, scale, timestep_indices.int(), arch.final_norm_eps)
-        video = self._predict(x, video_indices, norm, self.video_out)
-        audio = self._predict(x, audio_indices, norm, self.audio_out)
+        video = self._predict(x, video_indices, norm, heads[0])
+        audio = self._predict(x, audio_indices, norm, heads[1])
         if not return_dict:
             return video, audio
         from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerOutput
 
         return MiniMaxH3TransformerOutput(sample=video, audio_sample=audio)
+
+    def _run_blocks_(
+        self,
+        x: Tensor,
+        tables: Sequence[Tensor],
+        index: Tensor,
+        dense: Layout,
+        execution: Execution,
+        segments: Sequence[Segment],
+        sigma: float,
+    ) -> None:
+        sparse = replace(dense, pattern=execution.pattern(segments, self.device)) if execution.router else dense
+        progress, blocks = self.schedule.progress(sigma), enumerate(zip(self.blocks, tables, strict=True))
+
+        def run(count: int | None = None) -> None:
+            for i, (weights, table) in islice(blocks, count):
+                layout = sparse if execution.is_sparse(i, progress) else dense
+                run_block_(x, weights, table.reshape(-1, 6, x.shape[1]), index, layout, execution)
+
+        def agrees(sums: Tensor) -> bool:
+            return within(execution.cache, sums.unflatten(0, (dense.batch, -1)), [rows for rows, _ in segments[-2:]])
+
+        if execution.cache:
+            self.cache.begin(sigma)
+            self.cache.run_(x, partial(run, 1), run, agrees)
+        else:
+            run()
+
+    def _heads(self, sigma: float) -> tuple[Linear, Linear]:
+        if (count := self.architecture.pdd_steps) == 1:
+            return self.video_out, self.audio_out
+        heads, (_, video_shift, audio_shift) = self.schedule.heads(sigma, count), self.schedule
+        return fused_head(self.video_out, count, heads, video_shift), fused_head(
+            self.audio_out, count, heads, audio_shift
+        )
 
     def _layout(self, position_ids: Tensor, batch: int) -> Layout:
         angles = (position_ids[:, :, None] * self.inv_freq).flatten(1).repeat(batch, 1)
@@ -154,7 +199,15 @@ class Transformer(nn.Module):
             x = self._refine(text, islice(self.refiner, 1))
             self.video_patch_proj(rows.new_zeros((1, self.video_patch_proj.shape[1]), dtype=torch.float32))
             layout = self._layout(rows.new_zeros((len(rows), 3), dtype=torch.float32), 1)
-            run_block_(x[0], block, modulation, rows, layout, self.execution)
+            if self.execution.router != "vsa":
+                run_block_(x[0], block, modulation, rows, layout, self.execution)
+            if self.execution.router:
+                pattern = self.execution.pattern([Segment(range(len(rows)), (1, 1, len(rows)))], self.device)
+                run_block_(x[0], block, modulation, rows, replace(layout, pattern=pattern), self.execution)
+
+    def follow(self, sigmas: Tensor | Sequence[float], shifts: tuple[float, float] | None = None) -> None:
+        """Begin a clip with these video noise levels, ending in 0. PDD heads and Sol-Attn's dense steps go by them."""
+        self.schedule, self.cache = Schedule(tuple(map(float, sigmas)), *shifts or self.schedule[1:]), StepCache()
 
     @torch.no_grad()
     def prepare(self, timesteps: Tensor | Sequence[float]) -> None:

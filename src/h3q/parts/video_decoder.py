@@ -17,7 +17,8 @@ from h3q.checkpoint.survey import Layer
 from h3q.errors import H3QError
 from h3q.kernels.backend import backend_for
 from h3q.kernels.rope import Rotary
-from h3q.model.block import BlockWeights, Execution, Layout, run_block_
+from h3q.model.block import BlockWeights, Layout, run_block_
+from h3q.model.execution import Execution
 from h3q.model.footprint import BlockFootprint
 from h3q.model.stream import Stream, Unit
 from h3q.model.units import make_unit

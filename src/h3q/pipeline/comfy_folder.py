@@ -32,8 +32,10 @@ def trained_for(path: Path, metadata: dict[str, str]) -> str | None:
 
 
 def choose(models: Path, kinds: Collection[str], task: str) -> dict[str, Path]:
-    """For the transformer: one for the task, INT8 first, then the smallest. For the rest: the smallest text encoder
-    that the transformer and task can use, and the most exact VAEs."""
+    """For the transformer: one for the task, the base model before FastH3, INT8 first, then the smallest.
+
+    For the rest: the smallest text encoder that the transformer and task can use, and the most exact VAEs.
+    """
     if not models.is_dir():
         raise H3QError(f"{models} is not a folder. Give ComfyUI's models folder.")
     models = models / "models" if (models / "models" / "vae").is_dir() else models
@@ -63,12 +65,11 @@ def _rank(kind: str, path: Path, file: Container, task: str, text_dim: int | Non
     """Lower is better; None can't be used."""
     size = sum(tensor.nbytes for tensor in file.tensors.values())
     if kind == TRANSFORMER:
-        if any("to_gate_compress" in name for name in file.tensors):
-            return None
         label, wanted = trained_for(path, file.metadata), "ref2va" if task == "ref2va" else "fl2va"
         fc2 = next((t for name, t in file.tensors.items() if name.endswith("blocks.0.mlp.fc2.weight_scale")), None)
         return (
             0 if label == wanted else 1 if label is None else 2,
+            any("to_gate_compress" in name for name in file.tensors),
             not (fc2 and len(fc2.shape) == 2 and fc2.dtype == "F32"),
             size,
         )

@@ -14,11 +14,13 @@ import torch
 from h3q import __version__
 from h3q.checkpoint.component import AUDIO, TEXT, TRANSFORMER, VIDEO
 from h3q.checkpoint.lora import LoraSpec
+from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import PathLike, open_checkpoint
 from h3q.errors import printable
+from h3q.kernels.attention import check_kind
 from h3q.kernels.backend import backend_for, pick_device
-from h3q.model.block import Execution
 from h3q.model.budget import DEFAULT_BUDGET
+from h3q.model.execution import Execution, Shortcuts
 from h3q.model.load import Loader
 from h3q.model.memory import find_room
 from h3q.parts.tokenizer import count_tokens
@@ -75,7 +77,11 @@ class Pipeline:
         qkv_order: str | None = None,
         loras: Sequence[LoraSpec] = (),
         unpruned: PathLike | None = None,
-        attention: str = "exact",
+        attention: str | None = None,
+        sparsity: float | None = None,
+        vsa_tile: int | None = None,
+        sol_tau: float | None = None,
+        cache: float | None = None,
         attn_chunk_budget: float = DEFAULT_BUDGET,
         fuse: bool = True,
         max_vram: float | None = None,
@@ -88,11 +94,12 @@ class Pipeline:
     ) -> None:
         files = {TRANSFORMER: diffusion_model, TEXT: llm, VIDEO: vae, AUDIO: audio_vae}
         self._sources = Sources(model, {kind: file for kind, file in files.items() if file}, comfy_models)
-        self._execution, self.device, self._dtype = (
-            Execution(attn_chunk_budget, fuse, attention),
-            pick_device(device),
-            dtype,
+        self._shortcuts, self._exact = (
+            Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache),
+            (attn_chunk_budget, fuse),
         )
+        self._shortcuts.execution(*self._exact)  # refuses bad values now
+        self.device, self._dtype = pick_device(device), dtype
         quantize = None if quantize == "none" else quantize
         self._open_transformer = partial(open_checkpoint, qkv_order=qkv_order)
         self._plan_loader = partial(Loader.plan, dtype=dtype, quantize=quantize, loras=loras, unpruned=unpruned)
@@ -129,7 +136,7 @@ class Pipeline:
             output: with several prompts or seeds, each clip's name gains ``-promptN`` or ``-seedN``.
             width, height: rounded up to multiples of 32; by default 1344x768, or a keyframe's shape.
             video_frames, seconds: the length, rounded up to 17k+5 frames at 24 fps; by default 124 frames.
-            steps: the number of model evaluations; by default 50.
+            steps: the number of model evaluations; by default 50. A few-step model has its own, like the next two.
             flow_shift: the video schedule's shift; by default 12.
             sigmas: the video's noise levels, falling to 0, in place of ``steps``.
             init_img, end_img: pictures for the first and last frame.
@@ -156,22 +163,21 @@ class Pipeline:
         jobs = jobs if dry_run else unfinished(jobs, force=force, resume=resume)
 
         models, state = self._open(media.task, report, fetch=not dry_run), sampler.fit_media(media, request)
-        arch, tokenizer = models.loader.checkpoint.architecture, models.tokenizer
-        shifts: dict[str, Any] = {
-            "flow_shift": flow_shift or arch.sigma_shift_video,
-            "audio_shift": arch.sigma_shift_audio,
-        }
+        schedule, execution = self._sampling(models, request, steps, flow_shift)
+        request, tokenizer = replace(request, **schedule), models.tokenizer
         longest = max(count_tokens(tokenizer, each) if tokenizer else len(each) // 3 for each in prompts)
-        plan = self._plan(models, request, sizes_of(longest, state), len(set(prompts)))
+        plan = self._plan(models, request, execution, sizes_of(longest, state), len(set(prompts)))
+        self._announce(report, models, request, execution)
         if dry_run:
             return plan
         given = [[init_img], [end_img], *references]
-        shared = self._shared_settings(models)
+        shared = self._shared_settings(models, execution)
         shared["media"] = [[media_hash(Path(file)) for file in kind if file] for kind in given]
         for job in jobs:
-            job.request = replace(job.request, **shifts)
+            job.request = replace(job.request, **schedule)
             job.define(shared, resume=resume)
-        self._announce(report, models, plan, replace(request, **shifts))
+        for line in plan.lines():
+            report.say(line)
 
         stages = Stages(models, plan, self.device, report, self._kept)
         try:
@@ -197,13 +203,29 @@ class Pipeline:
             self._models = open_models(found, task, self.device, self._dtype, self._open_transformer, self._plan_loader)
         return self._models
 
-    def _plan(self, models: Models, request: Request, sizes: Sizes, prompts: int) -> Plan:
+    def _sampling(
+        self, models: Models, request: Request, steps: int | None, flow_shift: float | None
+    ) -> tuple[dict[str, Any], Execution]:
+        """The request's fields that depend on the checkpoint, and how its blocks are run."""
+        checkpoint, asked = models.loader.checkpoint, self._shortcuts
+        recipe = pick_recipe(checkpoint, steps, flow_shift, request.sigmas, asked.sparsity, asked.vsa_tile)
+        execution, arch = asked.for_model(checkpoint.path, recipe, *self._exact, strict=True), checkpoint.architecture
+        check_kind(execution.attention, arch.attention_head_dim)
+        if recipe is None:
+            return {
+                "flow_shift": flow_shift or arch.sigma_shift_video,
+                "audio_shift": arch.sigma_shift_audio,
+            }, execution
+        fields = "steps", "sigmas", "flow_shift", "audio_shift", "noise_scale"
+        return {name: getattr(recipe, name) for name in fields}, execution
+
+    def _plan(self, models: Models, request: Request, execution: Execution, sizes: Sizes, prompts: int) -> Plan:
         if models.plan is None:
             self._room = self._find_room()
         planner = Planner(self.device, self._room, self._offload, models.video_vae, models.audio_vae)
         needs = models.loader.needs(self.device)
         plan_for = partial(
-            planner.whole, models.encoder, needs, self._execution, sizes=sizes, prompts=prompts, kept=self._kept
+            planner.whole, models.encoder, needs, execution, sizes=sizes, prompts=prompts, kept=self._kept
         )
         plan = plan_for(request)
         if worst := planner.overflow(plan.stages):
@@ -216,7 +238,7 @@ class Pipeline:
         downloads = {name: sum(models.downloads.get(kind, 0) for kind in kinds) for name, kinds in _STAGE_PARTS.items()}
         return replace(plan, stages=[replace(stage, download=downloads.get(stage.name, 0)) for stage in plan.stages])
 
-    def _shared_settings(self, models: Models) -> dict[str, Any]:
+    def _shared_settings(self, models: Models, execution: Execution) -> dict[str, Any]:
         """Whatever else changes a clip's bits. Files are named without their folders, since this goes into the mp4."""
         loader, checkpoint = models.loader, models.loader.checkpoint
         return {
@@ -226,13 +248,13 @@ class Pipeline:
             "vaes": [fingerprint(part.files) for part in (models.video_vae, models.audio_vae)]
             * (models.task != "t2va"),
             "loras": [f"{fingerprint([lora.path])}, {lora.describe()}" for lora in loader.loras],
-            "attention": self._execution.attention,
+            "attention": execution.describe(),
             "dtype": str(self._dtype),
             "kernels": backend_for(self.device).description,
             "versions": f"h3q {__version__}, torch {torch.__version__}",
         }
 
-    def _announce(self, report: Report, models: Models, plan: Plan, request: Request) -> None:
+    def _announce(self, report: Report, models: Models, request: Request, execution: Execution) -> None:
         if backend_for(self.device).triton:  # the slow path announces itself
             report.say(f"kernels: {backend_for(self.device).description}")
         if note := models.loader.checkpoint.qkv_note:
@@ -240,10 +262,10 @@ class Pipeline:
         report.say(
             f"{models.task}: {request.width}x{request.height}, {request.frames} frames ({request.seconds:.2f} s), "
             f"{request.steps} steps, shifts {request.flow_shift:g} and {request.audio_shift:g}, "
-            f"{models.loader.describe()}, {self._execution.attention} attention"
+            f"{models.loader.describe()}, {execution.describe()}"
         )
-        for line in plan.lines():
-            report.say(line)
+        if request.sigmas:
+            report.say(f"sigmas: {', '.join(f'{sigma:.4g}' for sigma in request.sigmas)}")
 
 
 def generate(prompt: str | Sequence[str], output: PathLike, **options: Any) -> Any:

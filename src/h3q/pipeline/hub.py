@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from h3q.checkpoint.container import read_index
-from h3q.checkpoint.source import PathLike
+from h3q.checkpoint.source import CONTRACT, PathLike
 from h3q.errors import H3QError
 from h3q.pipeline.request import DEFAULT_MODEL
 from h3q.report import Report, size_text
@@ -69,6 +69,8 @@ def _fetch(repo: str, parts: Parts, report: Report, fetch: bool) -> tuple[Path, 
             shards = {f"{part}/{shard}" for tensor, shard in read_index(download(index)).items() if wanted(tensor)}
             weights = [name for name in weights if name in shards]
         files[part] = [name for name in inside if name.endswith(_SMALL)] + weights
+        if part.startswith("transformer") and CONTRACT in sizes:
+            files[part] += [CONTRACT, *(name for name in sizes if name.endswith("scheduler/scheduler_config.json"))]
 
     def missing_bytes(part: str) -> int:
         return sum(sizes[name] for name in files[part] if not try_to_load_from_cache(repo, name, revision=info.sha))

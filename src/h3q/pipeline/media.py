@@ -3,8 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from h3q.checkpoint.source import PathLike
 from h3q.errors import H3QError, printable
+from h3q.pipeline.mp4 import opened
 from h3q.pipeline.request import DEFAULT_HEIGHT, DEFAULT_WIDTH, FPS, GRID
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def load_image(path: Path) -> Image.Image:
 def load_video(path: Path) -> Any:
     """Each frame is held for as long as its timestamps say, so a variable frame rate keeps its timing."""
     frames: list[Any] = []
-    with _opened(path) as container:
+    with opened(path) as container:
         if not container.streams.video:
             raise H3QError(f"{path} has no video. Give it as --ref-audio if it is sound.")
         stream, start, end, shown = container.streams.video[0], None, 0.0, None
@@ -150,7 +150,7 @@ def load_sound(path: Path) -> Tensor:
 
 def _decode_sound(path: Path, start: float | None) -> Tensor:
     """``[2, samples]``, lined up with a video that begins at ``start`` seconds."""
-    with _opened(path) as container:
+    with opened(path) as container:
         if not container.streams.audio:
             raise H3QError(f"{path} has no sound. Give an audio file, or a video with a soundtrack.")
         stream = container.streams.audio[0]
@@ -169,16 +169,6 @@ def _decode_sound(path: Path, start: float | None) -> Tensor:
         sound / max(1.0, float(sound.abs().max())) if stream.channels > 2 and sound.numel() else sound
     )  # a downmix adds up
     return torch.nn.functional.pad(sound, (max(delay or 0, -sound.shape[1]), 0))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """As a file object, with no protocol allowed, so that a playlist can't make FFmpeg open anything else."""
-    try:
-        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
-            yield container
-    except (av.FFmpegError, OSError) as error:
-        raise H3QError(f"{path} can't be read: {error.strerror}. Give a video or audio file that plays.") from error
 
 
 def _check_shape(path: Path, width: float, height: float) -> None:

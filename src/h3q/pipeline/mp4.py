@@ -1,19 +1,32 @@
-"""Writing a clip: H.264 at 24 fps with stereo AAC."""
+"""Opening media files, and writing a clip: H.264 at 24 fps with stereo AAC."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import av
 import torch.nn.functional as F
 from av.video.reformatter import ColorRange, Colorspace
 from torch import Tensor
 
+from h3q.errors import H3QError
 from h3q.pipeline.request import FPS
 
 _BT709 = 1
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """As a file object, with no protocol allowed, so that a playlist can't make FFmpeg open anything else."""
+    try:
+        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+            yield container
+    except (av.FFmpegError, OSError) as error:
+        raise H3QError(f"{path} can't be read: {error.strerror}. Give a video or audio file that plays.") from error
 
 
 def write_mp4(

@@ -7,8 +7,8 @@ import psutil
 import torch
 
 from h3q.errors import H3QError
-from h3q.model.block import Execution
 from h3q.model.budget import GIB
+from h3q.model.execution import Execution
 from h3q.model.memory import Room, Stack, limit_for
 from h3q.model.residence import BUDGETS, CHEAP_BUDGET, Needs, Residence
 from h3q.model.stream import Placement

@@ -39,6 +39,7 @@ class Request:
     seed: int = DEFAULT_SEED
     flow_shift: float = 12.0
     audio_shift: float = 3.0
+    noise_scale: float = 1.0  # of the starting noise and of the sigmas
 
     @property
     def seconds(self) -> float:

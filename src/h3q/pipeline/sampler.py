@@ -14,6 +14,7 @@ from diffusers.modular_pipelines.minimax_h3 import modular_blocks_minimax_h3 as 
 from diffusers.modular_pipelines.minimax_h3.before_denoise import patchify_video_latents
 from torch import Tensor
 
+from h3q.checkpoint.recipe import shifted
 from h3q.errors import H3QError
 from h3q.model.transformer import Transformer
 from h3q.parts import vae
@@ -102,8 +103,11 @@ class Denoiser:
     audio_vae: Part
 
     @torch.no_grad()
-    def steps(self, task: str, request: Request, state: State, start: Latents | None) -> Iterator[Latents]:
-        """The latents after each step, from ``start`` on."""
+    def steps(self, task: str, request: Request, state: State, start: Latents | None) -> Iterator[Latents | None]:
+        """After each step from ``start`` on, latents from which a run can be resumed, if there are new ones.
+
+        The cache isn't saved, so with it those are the latents before a step that was computed in full.
+        """
         *before, (_, loop), (_, unpack) = _DENOISERS[task]().sub_blocks.items()
         inputs = state | {
             "num_inference_steps": request.steps + 1,  # diffusers counts the last noise level, which is never evaluated
@@ -115,9 +119,13 @@ class Denoiser:
         stage, packed = _run(dict(before), device, inputs, **models, **_schedulers(request))
         packed.set("prompt_embeds", state["prompt_embeds"])
         step, done = loop.get_block_state(packed), start.steps_done if start else 0
+        step.latents[step.num_condition_video_rows :] *= request.noise_scale
+        step.audio_latents[step.num_condition_audio_rows :] *= request.noise_scale
         if start:
             _put_targets(step.latents, patchify_video_latents(start.video, stage.patch_size))
             _put_targets(step.audio_latents, start.audio.transpose(1, 2).flatten(0, 1))
+        self.transformer.follow(stage.scheduler.sigmas, (request.flow_shift, request.audio_shift))
+        latest = None
         self.transformer.prepare(torch.cat([timesteps for timesteps, _ in step.row_timestep_plan[done:]]))
         for i, t in list(enumerate(step.timesteps))[done:]:
             loop.loop_step(stage, step, i=i, t=t)
@@ -130,7 +138,10 @@ class Denoiser:
             packed.set("latents", step.latents)
             packed.set("audio_latents", step.audio_latents)
             unpack(stage, packed)
-            yield Latents(packed.get("latents").cpu().clone(), packed.get("audio_latents").cpu().clone(), i + 1)
+            earlier = None if self.transformer.cache.skipped else latest
+            latest = Latents(packed.get("latents").cpu().clone(), packed.get("audio_latents").cpu().clone(), i + 1)
+            yield earlier if self.transformer.execution.cache and i + 1 < request.steps else latest
+        self.transformer.follow(())  # frees the cache
 
 
 def _put_targets(rows: Tensor, targets: Tensor) -> None:
@@ -144,7 +155,7 @@ def _schedulers(request: Request) -> dict[str, Any]:
     )
     if request.sigmas:
         # Each stream steps over its own exact interval: the video's levels are unshifted, then shifted for audio.
-        unshifted = (sigma / (request.flow_shift - (request.flow_shift - 1) * sigma) for sigma in request.sigmas)
+        scale, shift = request.noise_scale, request.audio_shift / request.flow_shift
         video.levels = request.sigmas
-        audio.levels = tuple(request.audio_shift * u / (1 + (request.audio_shift - 1) * u) for u in unshifted)
+        audio.levels = tuple(scale * shifted(sigma / scale, shift) for sigma in request.sigmas)
     return {"scheduler": video, "audio_scheduler": audio}

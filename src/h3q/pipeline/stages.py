@@ -66,10 +66,15 @@ class Stages:
         steps = sum(job.request.steps - (job.latents.steps_done if job.latents else 0) for job in jobs)
         with turn(report, "denoising", self.device), report.bar("denoising", steps) as advance:
             denoiser = sampler.Denoiser(models.transformer, checkpoint.path, models.video_vae, models.audio_vae)
+            skipped = 0
             for job in jobs:
                 for latents in denoiser.steps(models.task, job.request, states[job.request.prompt], job.latents):
-                    job.advance(latents)
+                    if latents:
+                        job.advance(latents)
+                    skipped += models.transformer.cache.skipped
                     advance(1)
+            if plan.execution.cache:
+                report.say(f"the cache skipped {skipped} of {steps} steps")
             del denoiser
             models.transformer = models.transformer if self.kept else None
 

@@ -1,5 +1,6 @@
-"""8-bit attention in plain Triton, with INT8 values, for every card but Hopper."""
+"""Attention in plain Triton, dense or block-sparse: in 8 bits with INT8 values, or in its inputs' dtype."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,19 +9,23 @@ from h3q.kernels import attention8
 from h3q.kernels.triton import steps
 from h3q.kernels.triton.attention8_inputs import Inputs
 from h3q.kernels.triton.launch import launch
+from h3q.kernels.triton.routing import Lists
 
-_QUERIES = attention8.KEY_TILE  # a program's rows, which the padding of Q then covers
 _REACH, _BITS_PER_STEP = tl.constexpr(attention8.REACH), tl.constexpr(1 / attention8.STEPS_PER_BIT)
+_TOP_WEIGHT = tl.constexpr(attention8.TOP_WEIGHT[torch.int8])
 
 
-def attend(inputs: Inputs, out: Tensor) -> Tensor:
-    batch, heads, queries, head_dim = out.shape
+def attend(inputs: Inputs, out: Tensor, lists: Lists | None = None) -> None:
+    (heads, slots, head_dim), (tiles, tile), size = inputs.q.shape, inputs.keys.rows.shape, inputs.q.element_size()
+    listed_rows = slots // lists.counts.shape[1] if lists else tile
+    rows = 32 if size == 4 else tile
     launch(
-        _attention8_kernel, (triton.cdiv(queries, _QUERIES), batch * heads), out.device,
-        *inputs, out, queries, heads, *out.stride()[:3],
-        DIM=head_dim, ROWS=_QUERIES, TILE=attention8.KEY_TILE, num_warps=8, num_stages=3, enable_reflect_ftz=True,
+        _attention8_kernel, (slots // rows, heads), out.device,
+        inputs.q, inputs.k, inputs.v, inputs.keys.sizes, inputs.k_centre, *inputs.scales or (None,) * 4,
+        *lists or (None,) * 4, out, inputs.queries.rows, tiles, out.shape[1], *out.stride()[:3],
+        FACTOR=attention8.score_scale(head_dim) * head_dim, DIM=head_dim, ROWS=rows, LISTED_ROWS=listed_rows, TILE=tile,
+        num_warps=max(4, rows // 16), num_stages=1 if size == 4 else 3, enable_reflect_ftz=True,
     )  # fmt: skip
-    return out
 
 
 @triton.jit
@@ -35,6 +40,12 @@ def rescale(best: tl.tensor, top: tl.tensor, level: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def tail_share(mass: tl.tensor, level: tl.tensor, tail_mass: tl.tensor) -> tl.tensor:
+    """The part of each row's attention that goes to the pooled tiles. ``mass`` counts a key at ``level`` as one."""
+    return 1 / (1 + mass * tl.exp2(level * _BITS_PER_STEP - tail_mass))
+
+
+@triton.jit
 def in_stored_order(weights: tl.tensor) -> tl.tensor:
     """``attention8_inputs.stored_order``. It only renames registers."""
     ROWS: tl.constexpr = weights.shape[0]
@@ -43,56 +54,89 @@ def in_stored_order(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_tile(
-    state: tl.tuple, q: tl.tensor, scale: tl.tensor, k_ptrs: tl.tensor, v_ptrs: tl.tensor, real: tl.tensor
-) -> tl.tuple:
+def _add_tile(state: tl.tuple, given: tl.tuple, k_scale_ptr: tl.tensor, tile: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """``size`` is None for a tile that is known to be full."""
     total, mass, top, level = state
-    scores = tl.dot(q, tl.load(k_ptrs))
+    q, scale, k_ptrs, v_ptrs = given
+    if k_scale_ptr is not None:
+        scale *= tl.load(k_scale_ptr + tile)
+    scores = tl.dot(q, tl.load(k_ptrs + tile * k_ptrs.numel), input_precision="ieee")
     top, level, factor = rescale(tl.max(scores, 1).to(tl.float32) * scale, top, level)
     shift = 6.988684686772166 - level * _BITS_PER_STEP  # log2(127)
     weights = tl.exp2(tl.fma(scores.to(tl.float32), (scale * _BITS_PER_STEP)[:, None], shift[:, None]))
-    mass = mass * factor + tl.sum(weights if real is None else tl.where(real[None, :], weights, 0.0), 1)
-    part = tl.dot(in_stored_order(steps.round_to_int8(tl.minimum(weights, 127.0))), tl.load(v_ptrs))
-    return tl.fma(total, factor[:, None], part.to(tl.float32)), mass, top, level
+    real = weights if size is None else tl.where((tl.arange(0, scores.shape[1]) < size)[None, :], weights, 0.0)
+    mass, v = mass * factor + tl.sum(real, 1), tl.load(v_ptrs + tile * v_ptrs.numel)
+    if k_scale_ptr is None:
+        total = tl.dot(weights.to(v.dtype), v, total * factor[:, None], input_precision="ieee")
+    else:
+        part = tl.dot(in_stored_order(steps.round_to_int8(tl.minimum(weights, _TOP_WEIGHT))), v)
+        total = tl.fma(total, factor[:, None], part.to(tl.float32))
+    return total, mass, top, level
 
 
-@triton.jit(do_not_specialize=["keys", "queries", "heads"])
+@triton.jit(do_not_specialize=["tiles", "heads"])
 def _attention8_kernel(
     q_ptr: tl.tensor,
-    q_scale_ptr: tl.tensor,
     k_ptr: tl.tensor,
-    k_scale_ptr: tl.tensor,
     v_ptr: tl.tensor,
+    sizes_ptr: tl.tensor,
+    k_centre_ptr: tl.tensor,
+    q_scale_ptr: tl.tensor,
+    k_scale_ptr: tl.tensor,
     v_scale_ptr: tl.tensor,
     v_offset_ptr: tl.tensor,
-    keys: tl.tensor,
+    units_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    tail_ptr: tl.tensor,
+    tail_mass_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    queries: tl.tensor,
+    rows_ptr: tl.tensor,
+    tiles: tl.tensor,
     heads: tl.tensor,
     batch_stride: tl.tensor,
     head_stride: tl.tensor,
     token_stride: tl.tensor,
+    FACTOR: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
+    LISTED_ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    head, last = tl.program_id(1).to(tl.int64), tl.cdiv(keys, TILE) - 1
-    rows, key, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, TILE), tl.arange(0, DIM)
-    stored_rows = head * tl.num_programs(0) * ROWS + rows
-    q, q_scale = tl.load(q_ptr + stored_rows[:, None] * DIM + channel[None, :]), tl.load(q_scale_ptr + stored_rows)
-    k_scale_ptr += head * (last + 1)
-    k_ptrs = k_ptr + head * (last + 1) * TILE * DIM + key[None, :] * DIM + channel[:, None]
-    v_ptrs = v_ptr + head * (last + 1) * TILE * DIM + channel[None, :] * TILE + key[:, None]
+    """Padding repeats a real query, so it stores the same result again."""
+    if units_ptr is not None and tl.load(sizes_ptr + tl.program_id(0) * ROWS // TILE) == 0:
+        return
+    head, slot = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    key, channel, before = tl.arange(0, TILE), tl.arange(0, DIM), head * tl.num_programs(0) * ROWS
+    q = tl.load(q_ptr + (before + slot)[:, None] * DIM + channel[None, :])
+    k_ptrs = k_ptr + head * tiles * TILE * DIM + key[None, :] * DIM + channel[:, None]
+    v_ptr += head * tiles * TILE * DIM
+    if k_scale_ptr is None:
+        given = q, tl.full((ROWS,), FACTOR, tl.float32), k_ptrs, v_ptr + key[:, None] * DIM + channel[None, :]
+    else:
+        given = q, tl.load(q_scale_ptr + before + slot), k_ptrs, v_ptr + channel[None, :] * TILE + key[:, None]
+        k_scale_ptr += head * tiles
 
     lowest = tl.full((ROWS,), -1e30, tl.float32)
     state = tl.zeros((ROWS, DIM), tl.float32), tl.zeros((ROWS,), tl.float32), lowest, lowest
-    for tile in range(last):
-        start = tile * TILE * DIM
-        state = _add_tile(state, q, q_scale * tl.load(k_scale_ptr + tile), k_ptrs + start, v_ptrs + start, None)
-    start, real = last * TILE * DIM, last * TILE + key < keys
-    total, mass, _, _ = _add_tile(state, q, q_scale * tl.load(k_scale_ptr + last), k_ptrs + start, v_ptrs + start, real)
+    listed = (before + tl.program_id(0) * ROWS) // LISTED_ROWS
+    if units_ptr is None:
+        for tile in range(tiles - 1):
+            state = _add_tile(state, given, k_scale_ptr, tile, None)
+        state = _add_tile(state, given, k_scale_ptr, tiles - 1, tl.load(sizes_ptr + tiles - 1))
+    else:
+        for turn in range(tl.load(counts_ptr + listed)):
+            tile = tl.load(units_ptr + listed * tiles + turn)
+            state = _add_tile(state, given, k_scale_ptr, tile, tl.load(sizes_ptr + tile))
 
-    out = total / mass[:, None] * tl.load(v_scale_ptr + head * DIM + channel)[None, :]
-    out += tl.load(v_offset_ptr + head * DIM + channel)[None, :]
-    out_ptr += head // heads * batch_stride + head % heads * head_stride + rows.to(tl.int64)[:, None] * token_stride
-    tl.store(out_ptr + channel[None, :], out.to(out_ptr.dtype.element_ty), (rows < queries)[:, None])
+    total, mass, _, level = state
+    out = total / mass[:, None]
+    if k_scale_ptr is not None:
+        out *= tl.load(v_scale_ptr + head * DIM + channel)[None, :]
+        out += tl.load(v_offset_ptr + head * DIM + channel)[None, :]
+    if tail_ptr is not None:
+        if k_centre_ptr is not None:
+            level -= FACTOR * tl.sum(q * tl.load(k_centre_ptr + head * DIM + channel)[None, :], 1)
+        share = tail_share(mass / _TOP_WEIGHT, level, tl.load(tail_mass_ptr + listed))
+        out += share[:, None] * (tl.load(tail_ptr + listed * DIM + channel)[None, :] - out)
+    out_ptr += head // heads * batch_stride + head % heads * head_stride + channel[None, :]
+    tl.store(out_ptr + tl.load(rows_ptr + slot).to(tl.int64)[:, None] * token_stride, out.to(out_ptr.dtype.element_ty))

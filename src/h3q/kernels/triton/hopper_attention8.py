@@ -1,8 +1,9 @@
-"""8-bit attention for Hopper, in Gluon, with FP8 values.
+"""8-bit attention for Hopper, dense or block-sparse, in Gluon, with FP8 values.
 
-Three warpgroups take 64 queries each and share every tile of keys, so while one works on its scores the others keep
-the tensor cores busy. The weights' codes come from rounding the scores, with no exponential (see
-``attention8.TOP_CODE``), and the tensor cores also sum them, by a product with a column of ones.
+Each warpgroup takes 64 queries, and while one works on its scores the others keep the tensor cores busy. When dense,
+three share a program and its loads; when sparse, each is a program with its own list. The weights' codes come from
+rounding the scores, with no exponential (see ``attention8.TOP_CODE``), and the tensor cores also sum them, by a
+product with a column of ones.
 """
 
 import torch
@@ -20,12 +21,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from h3q.kernels import attention8
 from h3q.kernels.triton import hopper
-from h3q.kernels.triton.attention8 import in_stored_order, rescale
+from h3q.kernels.triton.attention8 import in_stored_order, rescale, tail_share
 from h3q.kernels.triton.attention8_inputs import Inputs, stored_order
 from h3q.kernels.triton.launch import launch
+from h3q.kernels.triton.routing import Lists
 
-ROWS, TILE, TOP_CODE = hopper.WARPGROUP_ROWS, gl.constexpr(attention8.KEY_TILE), gl.constexpr(attention8.TOP_CODE)
-GROUPS, STAGES = gl.constexpr(3), gl.constexpr(4)
+ROWS, TOP_CODE = hopper.WARPGROUP_ROWS, gl.constexpr(attention8.TOP_CODE)
+TOP_WEIGHT = gl.constexpr(attention8.TOP_WEIGHT[torch.float8_e4m3fn])
 SUM_COLUMNS = gl.constexpr(8)  # the narrowest product
 
 # Rounds four floats to bytes, saturating at zero. It assembles to two instructions.
@@ -40,112 +42,136 @@ _TO_BYTES = gl.constexpr("""{
 }""")
 
 
-def attend(inputs: Inputs, out: Tensor) -> Tensor:
-    batch, heads, queries, head_dim = out.shape
-    real = stored_order(torch.arange(inputs.k.shape[1], device=out.device).view(-1, 1, TILE.value) < inputs.keys)
-    ones = real.expand(-1, SUM_COLUMNS.value, -1).half().to(inputs.v.dtype).contiguous()
+def attend(inputs: Inputs, out: Tensor, lists: Lists | None = None) -> None:
+    (heads, slots, head_dim), (tiles, tile) = inputs.q.shape, inputs.keys.rows.shape
+    groups, stages, registers = (1, 3, 168) if lists else (3, 4, 128)
+    ones = stored_order(inputs.keys.real).half().to(inputs.v.dtype).repeat(1, SUM_COLUMNS.value).view(-1, tile)
     launch(
-        _hopper_attention8_kernel, (triton.cdiv(queries, GROUPS.value * ROWS.value), batch * heads), out.device,
+        _hopper_attention8_kernel, (triton.cdiv(slots, groups * ROWS.value), heads), out.device,
         hopper.tiles_of(inputs.q.flatten(0, 1), ROWS.value, head_dim),
-        hopper.tiles_of(inputs.k.flatten(0, 1), TILE.value, head_dim),
-        hopper.tiles_of(inputs.v.flatten(0, 2), head_dim, TILE.value),
-        hopper.tiles_of(ones.flatten(0, 1), SUM_COLUMNS.value, TILE.value),
-        inputs.q_scale, inputs.k_scale, inputs.v_scale, inputs.v_offset, out,
-        queries, len(ones), heads, *out.stride()[:3],
-        num_warps=4, maxnreg=128, enable_reflect_ftz=True,
+        hopper.tiles_of(inputs.k.flatten(0, 1), tile, head_dim),
+        hopper.tiles_of(inputs.v.flatten(0, 2), head_dim, tile),
+        hopper.tiles_of(ones, SUM_COLUMNS.value, tile),
+        tuple(inputs.scales or ()), tuple(lists or (None,) * 4), out, *inputs.queries,
+        slots, tiles, out.shape[1], *out.stride()[:3],
+        GROUPS=groups, STAGES=stages, LISTED_ROWS=slots // lists.counts.shape[1] if lists else 1,
+        num_warps=4, maxnreg=registers, enable_reflect_ftz=True,
     )  # fmt: skip
-    return out
 
 
-@gluon.jit(do_not_specialize=["queries", "tiles", "heads"])
+@gluon.jit(do_not_specialize=["slots", "tiles", "heads"])
 def _hopper_attention8_kernel(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     ones: tma.tensor_descriptor,
-    q_scale_ptr: gl.tensor,
-    k_scale_ptr: gl.tensor,
-    v_scale_ptr: gl.tensor,
-    v_offset_ptr: gl.tensor,
+    scales: gl.tuple,
+    lists: gl.tuple,
     out_ptr: gl.tensor,
-    queries: gl.tensor,
+    rows_ptr: gl.tensor,
+    sizes_ptr: gl.tensor,
+    slots: gl.tensor,
     tiles: gl.tensor,
     heads: gl.tensor,
     batch_stride: gl.tensor,
     head_stride: gl.tensor,
     token_stride: gl.tensor,
+    GROUPS: gl.constexpr,
+    LISTED_ROWS: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> None:
-    DIM: gl.constexpr = q.block_type.shape[1]
-    shared = (
-        gl.allocate_shared_memory(q.dtype, (GROUPS, ROWS, DIM), q.layout),
+    if GROUPS == 1 and gl.load(sizes_ptr + gl.program_id(0)) == 0:
+        return
+    TILE: gl.constexpr = k.block_type.shape[0]
+    DIM: gl.constexpr = k.block_type.shape[1]
+    q_tiles, q_full = gl.allocate_shared_memory(q.dtype, (GROUPS, ROWS, DIM), q.layout), hopper.barriers(1, 1)
+    ring = (
         gl.allocate_shared_memory(k.dtype, (STAGES, TILE, DIM), k.layout),
         gl.allocate_shared_memory(v.dtype, (STAGES, DIM, TILE), v.layout),
         gl.allocate_shared_memory(ones.dtype, (STAGES, SUM_COLUMNS, TILE), ones.layout),
-        hopper.barriers(1, 1),
         hopper.barriers(STAGES, 1),
         hopper.barriers(STAGES, GROUPS),
     )
     fence_async_shared()
-    head, first_row = gl.program_id(1), gl.program_id(0) * GROUPS * ROWS
-    head_row = head * gl.cdiv(queries, TILE) * TILE
-    scales = q_scale_ptr + head_row, k_scale_ptr + head * tiles, v_scale_ptr + head * DIM, v_offset_ptr + head * DIM
-    out_ptr += (head // heads).to(gl.int64) * batch_stride + (head % heads).to(gl.int64) * head_stride
-    work = shared, scales, out_ptr, token_stride, first_row, queries, tiles
-    gl.warp_specialize(
-        [
-            (_attend, (work, 0)),
-            (_attend, (work, 1)),
-            (_attend, (work, 2)),
-            (_load, (shared, q, k, v, ones, head_row + first_row, head * tiles, tiles)),
-        ],
-        [4, 4, 1],
-        [160, 160, 24],
-    )
-
-
-@gluon.jit
-def _load(
-    shared: gl.tuple,
-    q: tma.tensor_descriptor,
-    k: tma.tensor_descriptor,
-    v: tma.tensor_descriptor,
-    ones: tma.tensor_descriptor,
-    first_row: gl.tensor,
-    first_tile: gl.tensor,
-    tiles: gl.tensor,
-) -> None:
-    q_tiles, k_tiles, v_tiles, one_tiles, q_full, full, empty = shared
-    DIM: gl.constexpr = q_tiles.shape[2]
+    head, first_slot = gl.program_id(1), gl.program_id(0) * GROUPS * ROWS
     mbarrier.expect(q_full.index(0), GROUPS * ROWS * DIM)
     for group in gl.static_range(GROUPS):
-        hopper.load(q, [first_row + group * ROWS, 0], q_full.index(0), q_tiles.index(group))
-    for tile in range(tiles):
-        stage = hopper.claim(full, empty, tile, (2 * DIM + SUM_COLUMNS) * TILE)
-        hopper.load(k, [(first_tile + tile) * TILE, 0], full.index(stage), k_tiles.index(stage))
-        hopper.load(v, [(first_tile + tile) * DIM, 0], full.index(stage), v_tiles.index(stage))
-        hopper.load(ones, [tile * SUM_COLUMNS, 0], full.index(stage), one_tiles.index(stage))
+        hopper.load(q, [head * slots + first_slot + group * ROWS, 0], q_full.index(0), q_tiles.index(group))
+    listed = ((head * slots + first_slot) // LISTED_ROWS).to(gl.int64)
+    order = listed, tiles, tiles if lists[1] is None else gl.load(lists[1] + listed)
+    out_ptr += (head // heads).to(gl.int64) * batch_stride + (head % heads).to(gl.int64) * head_stride
+    work = q_tiles, q_full, ring, order, scales, (out_ptr, rows_ptr, token_stride, slots)
+    sources = k, v, ones
+    if GROUPS == 1:  # three such programs fit a multiprocessor only if none has a warp for loading
+        for turn in range(gl.minimum(STAGES, order[2])):
+            _fill(ring, sources, turn, _tile_at(lists, order, turn), tiles)
+        _attend(work, lists, sources, 0)
+    else:
+        gl.warp_specialize(
+            [
+                (_attend, (work, lists, None, 0)),
+                (_attend, (work, lists, None, 1)),
+                (_attend, (work, lists, None, 2)),
+                (_load, (ring, sources, lists, order)),
+            ],
+            [4, 4, 1],
+            [160, 160, 24],
+        )
 
 
 @gluon.jit
-def _attend(work: gl.tuple, GROUP: gl.constexpr) -> None:
-    shared, scales, out_ptr, token_stride, first_row, queries, tiles = work
-    q_tiles, k_tiles, v_tiles, one_tiles, q_full, full, empty = shared
+def _tile_at(lists: gl.tuple, order: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    listed, tiles, count = order
+    return turn if lists[0] is None else gl.load(lists[0] + listed * tiles + turn, turn < count, 0)
+
+
+@gluon.jit
+def _load(ring: gl.tuple, sources: gl.tuple, lists: gl.tuple, order: gl.tuple) -> None:
+    for turn in range(order[2]):
+        _fill(ring, sources, turn, _tile_at(lists, order, turn), order[1])
+
+
+@gluon.jit
+def _fill(ring: gl.tuple, sources: gl.tuple, turn: gl.tensor, tile: gl.tensor, tiles: gl.tensor) -> None:
+    k_tiles, v_tiles, one_tiles, full, empty = ring
+    TILE: gl.constexpr = k_tiles.shape[1]
+    DIM: gl.constexpr = k_tiles.shape[2]
+    stage, number = hopper.claim(full, empty, turn, (2 * DIM + SUM_COLUMNS) * TILE), gl.program_id(1) * tiles + tile
+    hopper.load(sources[0], [number * TILE, 0], full.index(stage), k_tiles.index(stage))
+    hopper.load(sources[1], [number * DIM, 0], full.index(stage), v_tiles.index(stage))
+    hopper.load(sources[2], [tile * SUM_COLUMNS, 0], full.index(stage), one_tiles.index(stage))
+
+
+@gluon.jit
+def _attend(work: gl.tuple, lists: gl.tuple, sources: gl.tuple, GROUP: gl.constexpr) -> None:
+    """With ``sources``, it refills each stage itself."""
+    q_tiles, q_full, ring, order, scales, target = work
+    k_tiles, v_tiles, one_tiles, full, empty = ring
     q_scale_ptr, k_scale_ptr, v_scale_ptr, v_offset_ptr = scales
-    DIM: gl.constexpr = q_tiles.shape[2]
+    out_ptr, rows_ptr, token_stride, slots = target
+    listed, tiles, count = order
+    STAGES: gl.constexpr = k_tiles.shape[0]
+    TILE: gl.constexpr = k_tiles.shape[1]
+    DIM: gl.constexpr = k_tiles.shape[2]
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 32])
     OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 32])
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SUM_COLUMNS, 32])
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+    BY_OUT_ROW: gl.constexpr = gl.SliceLayout(1, OUT)
 
-    rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, BY_ROW)
-    q_scale = gl.load(q_scale_ptr + rows, rows < queries, 0.0)
+    head, first_slot = gl.program_id(1), (gl.program_id(0) * q_tiles.shape[0] + GROUP) * ROWS
+    slot = first_slot + gl.arange(0, ROWS, BY_ROW)
+    q_scale = gl.load(q_scale_ptr + head * slots + slot, slot < slots, 0.0)
+    k_scale_ptr += head * tiles
     total, mass = gl.zeros((ROWS, DIM), gl.float32, OUT), gl.zeros((ROWS,), gl.float32, BY_ROW)
     top = gl.full((ROWS,), -1e30, gl.float32, BY_ROW)
-    level = top
+    level, tile = top, _tile_at(lists, order, gl.to_tensor(0))
     mbarrier.wait(q_full.index(0), 0)
-    for tile in range(tiles):
-        k_scale = gl.load(k_scale_ptr + tile)
-        stage = hopper.filled(full, tile)
+    for turn in range(count):
+        k_scale, tile = gl.load(k_scale_ptr + tile), _tile_at(lists, order, turn + 1)
+        if sources is not None:
+            later = _tile_at(lists, order, turn + STAGES)
+        stage = hopper.filled(full, turn)
         scores = warpgroup_mma_wait(0, [_product(q_tiles.index(GROUP), k_tiles.index(stage), gl.int32, SCORES)])
         scale = q_scale * k_scale
         top, level, factor = rescale(gl.max(scores, 1).to(gl.float32) * scale, top, level)
@@ -159,14 +185,19 @@ def _attend(work: gl.tuple, GROUP: gl.constexpr) -> None:
         part, sums = warpgroup_mma_wait(0, [part, sums])
         mass = gl.fma(mass, factor, _as(gl.reduce(sums, 1, _either), BY_ROW))
         mbarrier.arrive(empty.index(stage))
-        total = gl.fma(total, _as(factor, gl.SliceLayout(1, OUT))[:, None], part)
+        if sources is not None and turn + STAGES < count:
+            _fill(ring, sources, turn + STAGES, later, tiles)
+        total = gl.fma(total, _as(factor, BY_OUT_ROW)[:, None], part)
 
-    rows = first_row + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, OUT))
-    channel = gl.arange(0, DIM, gl.SliceLayout(0, OUT))
-    out = total * _as(1 / mass, gl.SliceLayout(1, OUT))[:, None] * gl.load(v_scale_ptr + channel)[None, :]
-    out += gl.load(v_offset_ptr + channel)[None, :]
-    out_ptrs = out_ptr + rows.to(gl.int64)[:, None] * token_stride + channel[None, :]
-    gl.store(out_ptrs, out.to(out_ptr.dtype.element_ty), (rows < queries)[:, None])
+    slot, channel = first_slot + gl.arange(0, ROWS, BY_OUT_ROW), gl.arange(0, DIM, gl.SliceLayout(0, OUT))
+    out = total * _as(1 / mass, BY_OUT_ROW)[:, None] * gl.load(v_scale_ptr + head * DIM + channel)[None, :]
+    out += gl.load(v_offset_ptr + head * DIM + channel)[None, :]
+    if lists[2] is not None:
+        share = _as(tail_share(mass / TOP_WEIGHT, level, gl.load(lists[3] + listed)), BY_OUT_ROW)
+        out += share[:, None] * (gl.load(lists[2] + listed * DIM + channel)[None, :] - out)
+    # Padding repeats a real query, so it stores the same result again.
+    out_ptr += gl.load(rows_ptr + slot, slot < slots).to(gl.int64)[:, None] * token_stride + channel[None, :]
+    gl.store(out_ptr, out.to(out_ptr.dtype.element_ty), (slot < slots)[:, None])
 
 
 @gluon.jit

@@ -42,13 +42,13 @@ def _norm_rope_kernel(
     for part in tl.static_range(2):
         head_ptr = qkv_ptr + ((row * 3 + part) * heads + tl.minimum(head, heads - 1)) * DIM
         weight_ptr = k_weight_ptr if part else q_weight_ptr
-        x = norm_rope(head_ptr, weight_ptr, cos_ptr + row * PAIRS, sin_ptr + row * PAIRS, eps, PAIRS, DIM, BLOCK)
+        x = _norm_rope(head_ptr, weight_ptr, cos_ptr + row * PAIRS, sin_ptr + row * PAIRS, eps, PAIRS, DIM, BLOCK)
         tl.debug_barrier()  # every partner is read before any is overwritten
         tl.store(head_ptr + channel, x, (head < heads) & (channel < DIM))
 
 
 @triton.jit
-def norm_rope(
+def _norm_rope(
     head_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     cos_ptr: tl.tensor,

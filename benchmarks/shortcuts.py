@@ -1,0 +1,41 @@
+"""What each option that changes the output costs, by ``h3q compare``, on a miniature of 8 blocks over 50 steps.
+
+python benchmarks/shortcuts.py
+
+Formats are set against BF16 weights, and the rest against the default, INT8.
+"""
+
+import tempfile
+from pathlib import Path
+
+import h3q
+from h3q.demo.miniature import build_miniature
+
+FORMATS = [{"quantize": name} for name in ("int8", "fp8", "nvfp4", "w4a8")]
+OTHERS = [{"attention": kind} for kind in ("int8", "sol", "sol-int8", "vsa", "vsa-int8")]
+OTHERS += [{"cache": 0.04}, {"cache": 0.08}, {"fuse": False}, {"attn_chunk_budget": 1e-6, "offload_to_cpu": True}]
+
+
+def main(folder):
+    build_miniature(model := folder / "model", blocks=8)
+    pruned = h3q.quantize(model, folder / "pruned.safetensors", prune=True, progress=False)
+
+    def clip(name, **options):
+        size = {"width": 512, "height": 288, "progress": "cache" in options}  # progress counts the skipped steps
+        return h3q.generate("A fox.", folder / name, model=model, keep_latents=True, force=True, **size, **options).path
+
+    for reference, choices in (
+        (clip("bf16.mp4", quantize="none"), FORMATS),
+        (clip("int8.mp4"), [{"diffusion_model": pruned}, *OTHERS]),
+    ):
+        for options in choices:
+            pair = reference, clip("other.mp4", **options)
+            print(options, "|", "; ".join(h3q.compare(*pair).lines()))
+            print(
+                "    latents |", "; ".join(h3q.compare(*(x.with_suffix(".latents.safetensors") for x in pair)).lines())
+            )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        main(Path(name))

@@ -1,0 +1,1 @@
+"""``h3q compare``: how far one clip is from another."""
