@@ -21,7 +21,8 @@ def main(folder):
     pruned = h3q.quantize(model, folder / "pruned.safetensors", prune=True, progress=False)
 
     def clip(name, **options):
-        size = {"width": 512, "height": 288, "progress": "cache" in options}  # progress counts the skipped steps
+        options |= {"progress": "cache" in options}  # that counts the skipped steps
+        size = {"width": 512, "height": 288, "video_frames": 39}
         return h3q.generate("A fox.", folder / name, model=model, keep_latents=True, force=True, **size, **options).path
 
     for reference, choices in (

@@ -39,7 +39,7 @@ def write_mp4(
     sound = F.pad(sound, (0, round(shape[0] / FPS * sample_rate) - sound.shape[1])).clamp(-1, 1)
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         container.metadata["comment"] = comment
-        video = container.add_stream("libx264", rate=FPS, options={"crf": "17", "preset": "fast"})
+        video = container.add_stream("libx264", rate=FPS, options={"crf": "14", "preset": "veryfast"})
         assert isinstance(video, av.VideoStream)
         video.height, video.width, video.pix_fmt = shape[1], shape[2], "yuv420p"
         # Untagged, the colours would depend on each player's guess.

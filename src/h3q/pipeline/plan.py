@@ -117,18 +117,18 @@ class Planner:
         tokens, layers = sizes.tokens(request), Stack.of(text.layer_units(encoder), self.device)
         language, vision = text.work_bytes(encoder, sizes.text_tokens, sizes.patches)
         text_work = max(language, vision)
-        size = request.width, request.height, request.frames
+        size, prompt = (request.width, request.height, request.frames), Room(0, _PROMPT_ROW_RAM * sizes.text_tokens)
         # What stays must leave room for the other stages' work, even with all their layers streamed.
         streaming = replace(self, offload=True)
         others = max(layers.peak(Placement(), text_work), self._encoding(sizes), streaming.decoding(*size)[1].peak.vram)
-        residence, execution = self._denoising(needs, execution, tokens, others if kept else 0)
+        residence, execution = self._denoising(needs, execution, tokens, Room(others if kept else 0, prompt.ram))
         denoising, held = needs.peak(residence, tokens, execution), needs.held(residence) if kept else _NOTHING
 
         # A kept decoder or text encoder stays on the device only if all of it fits beside every stage's peak.
         spare = self._left().vram - max(denoising.vram, held.vram + others)
         decoder_bytes = sum(unit.nbytes for unit in video_decoder.block_units(self.video_vae))
         decoding, decoding_stage, decoder = (streaming if kept and spare < decoder_bytes else self).decoding(
-            *size, held
+            *size, held + prompt
         )
         decoder = decoder if kept else _NOTHING
         text_placement = Placement()  # used once, each layer is best read just before its turn
@@ -137,10 +137,9 @@ class Planner:
             text_placement = layers.place(self._left(held + decoder), text_work, offload=self.offload or crowded)
         encoder_held = layers.held(text_placement) if kept else _NOTHING
 
-        unloaded = _LATER_LIBRARY_RAM * layers.on_gpu * (not vision)
+        unloaded = _LATER_LIBRARY_RAM * layers.on_gpu * (0.2 if vision else 1)
         text_vram = max(layers.peak(text_placement, language), layers.held(text_placement).vram + vision)
         text_peak = Room(text_vram, layers.loading(text_placement).ram - unloaded)
-        prompt = Room(0, _PROMPT_ROW_RAM * sizes.text_tokens)
         how = f"blocks: {needs.blocks.describe(residence.blocks)}; chunk budget {execution.attn_chunk_budget:g}"
         stages = [
             self._stage("text encoder", text_peak, held + decoder, f"layers: {layers.describe(text_placement)}"),
@@ -148,7 +147,7 @@ class Planner:
                 "conditioning", Room(self._encoding(sizes), 0), held + decoder + encoder_held, "the VAEs' encoders"
             ),
             self._stage("denoising", denoising, decoder + encoder_held + prompt, f"{tokens:,} tokens; {how}"),
-            replace(decoding_stage, peak=decoding_stage.peak + encoder_held + prompt),
+            replace(decoding_stage, peak=decoding_stage.peak + encoder_held),
         ]
         stages = [stage for stage in stages if stage.name != "conditioning" or sizes.frames_at_once]
         return Plan(stages, text_placement, residence, execution, decoding)
@@ -163,11 +162,11 @@ class Planner:
             f"the {stage.name} stage needs {needs} on {self.device}, and may use {has}. Allow {needs}{instead}."
         )
 
-    def _denoising(self, needs: Needs, execution: Execution, tokens: int, others: float) -> tuple[Residence, Execution]:
-        """Between steps, the resident blocks leave ``others`` bytes free."""
-        room, lean = self._left(), replace(execution, attn_chunk_budget=CHEAP_BUDGET)
+    def _denoising(self, needs: Needs, execution: Execution, tokens: int, others: Room) -> tuple[Residence, Execution]:
+        """The blocks leave ``others`` free: on the device between steps, and in host memory throughout."""
+        room, lean = self._left(Room(0, others.ram)), replace(execution, attn_chunk_budget=CHEAP_BUDGET)
         residence = needs.place(room, tokens, execution, offload=self.offload)
-        while residence.blocks.resident and needs.held(residence).vram + others > room.vram:
+        while residence.blocks.resident and needs.held(residence).vram + others.vram > room.vram:
             residence = needs.place(Room(needs.peak(residence, tokens, lean).vram - 1, room.ram), tokens, execution)
         if needs.smallest(residence, tokens, execution) > room.vram:  # the plan is refused, and says by how much
             return residence, replace(execution, attn_chunk_budget=BUDGETS[-1])
