@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from h3q.bench.timing import race
+from h3q.model.ranks import Ranks
 from h3q.model.stream import Placement, Stream
 from h3q.parts import video_decoder
 from h3q.parts.vae import open_video_vae
@@ -24,7 +25,7 @@ def decoder(path, latents, device):
     @torch.autocast("cuda", enabled=False)
     def decode(frames=124):
         clip = latents[:, :, : (frames - 5) // 17 * 5 + 2]
-        return list(video_decoder.decode_video(vae, blocks, clip, frames, tiles))
+        return list(video_decoder.decode_video(vae, blocks, clip, frames, tiles, Ranks()))
 
     return decode
 

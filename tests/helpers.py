@@ -227,11 +227,12 @@ def write_with_kitchen(source, target, name):
 
 
 def decoded(video_vae, latents, frames, device="cpu", placement=(0, 0), tiles_at_once=1):
+    from h3q.model.ranks import Ranks
     from h3q.model.stream import Placement, Stream
     from h3q.parts import video_decoder
 
     blocks = Stream(video_decoder.block_units(video_vae), torch.empty(0, device=device).device, Placement(*placement))
-    return torch.cat(list(video_decoder.decode_video(video_vae, blocks, latents, frames, tiles_at_once)))
+    return torch.cat(list(video_decoder.decode_video(video_vae, blocks, latents, frames, tiles_at_once, Ranks())))
 
 
 def write_media(path, seconds=2, fps=24, layout="stereo", rate=32000, rotation=0):

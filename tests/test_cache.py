@@ -49,8 +49,8 @@ def test_resume_gives_the_same_bits(model_folder, tmp_path, monkeypatch):
     options = {"model": model_folder, "width": 64, "height": 32, "video_frames": 22, "steps": 20, "cache": 0.1}
     saved, advance = [], jobs.Job.advance
 
-    def interrupted(job, latents):
-        advance(job, latents)
+    def interrupted(job, latents, save):
+        advance(job, latents, save=save)
         saved.append(latents.steps_done)
         if len(saved) == 2:
             raise KeyboardInterrupt

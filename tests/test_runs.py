@@ -37,8 +37,8 @@ def test_resume_gives_the_same_bits(generate, tmp_path, monkeypatch, device, sto
     Image.new("RGB", (64, 32), "red").save(tmp_path / "first.png")
     options, advance = {"device": device, "init_img": tmp_path / "first.png" if keyframe else None}, jobs.Job.advance
 
-    def interrupted(job, latents):
-        advance(job, latents)
+    def interrupted(job, latents, save):
+        advance(job, latents, save=save)
         if latents.steps_done == stop:
             raise KeyboardInterrupt
 

@@ -1,5 +1,7 @@
 """Commands that make and compare clips."""
 
+import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -87,51 +89,53 @@ def generate(
     force: options.Force = False,
 ) -> None:
     """Generate a clip with sound from a prompt, and from keyframes or references if there are any."""
-    prompts = request.checked_prompts([*(prompt or ()), *map(_read_prompt, prompt_file or ())])
-    budget, loras, levels = _budget(attn_chunk_budget, model_args), options.parse_loras(lora), _sigmas(sigmas)
-    result = h3q.generate(
-        prompts,
-        output,
-        model=model,
-        diffusion_model=diffusion_model,
-        llm=llm,
-        vae=vae,
-        audio_vae=audio_vae,
-        comfy_models=comfy_models,
-        loras=loras,
-        unpruned=unpruned,
-        init_img=init_img,
-        end_img=end_img,
-        ref_images=ref_image or (),
-        ref_videos=ref_video or (),
-        ref_audios=ref_audio or (),
-        width=width,
-        height=height,
-        video_frames=video_frames,
-        seconds=seconds,
-        steps=steps,
-        seed=seed or request.DEFAULT_SEED,
-        flow_shift=flow_shift,
-        sigmas=levels,
-        quantize=quantize,
-        attention=attention,
-        sparsity=sparsity,
-        vsa_tile=vsa_tile,
-        sol_tau=sol_tau,
-        cache=cache,
-        qkv_order=qkv_order,
-        attn_chunk_budget=budget,
-        max_vram=max_vram,
-        max_ram=max_ram,
-        offload_to_cpu=offload_to_cpu,
-        dry_run=dry_run,
-        resume=resume,
-        keep_latents=keep_latents,
-        device=device,
-        force=force,
-    )
-    for line in result.lines() if dry_run else ():
-        print(printable(line))
+    with _own_device(device) as device:
+        prompts = request.checked_prompts([*(prompt or ()), *map(_read_prompt, prompt_file or ())])
+        budget, loras, levels = _budget(attn_chunk_budget, model_args), options.parse_loras(lora), _sigmas(sigmas)
+        result = h3q.generate(
+            prompts,
+            output,
+            model=model,
+            diffusion_model=diffusion_model,
+            llm=llm,
+            vae=vae,
+            audio_vae=audio_vae,
+            comfy_models=comfy_models,
+            loras=loras,
+            unpruned=unpruned,
+            init_img=init_img,
+            end_img=end_img,
+            ref_images=ref_image or (),
+            ref_videos=ref_video or (),
+            ref_audios=ref_audio or (),
+            width=width,
+            height=height,
+            video_frames=video_frames,
+            seconds=seconds,
+            steps=steps,
+            seed=seed or request.DEFAULT_SEED,
+            flow_shift=flow_shift,
+            sigmas=levels,
+            quantize=quantize,
+            attention=attention,
+            sparsity=sparsity,
+            vsa_tile=vsa_tile,
+            sol_tau=sol_tau,
+            cache=cache,
+            qkv_order=qkv_order,
+            attn_chunk_budget=budget,
+            max_vram=max_vram,
+            max_ram=max_ram,
+            offload_to_cpu=offload_to_cpu,
+            dry_run=dry_run,
+            resume=resume,
+            keep_latents=keep_latents,
+            device=device,
+            force=force,
+            parallel=_under_torchrun(),
+        )
+        for line in result.lines() if dry_run and os.environ.get("RANK", "0") == "0" else ():
+            print(printable(line))
 
 
 def decode(
@@ -173,6 +177,18 @@ def compare(
 ) -> None:
     """Measure how far one clip is from another: video PSNR and SSIM, and audio SNR."""
     print("\n".join(h3q.compare(a, b, picture=picture, force=force).lines()))
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _own_device(device: str | None) -> AbstractContextManager[str | None]:
+    if not _under_torchrun():
+        return nullcontext(device)
+    from h3q.cli.torchrun import joined
+
+    return joined(device)
 
 
 def _read_prompt(path: Path) -> str:

@@ -38,6 +38,12 @@ def int8_attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
     return out
 
 
+def make_tables(tokens: int, head_dim: int, device: torch.device) -> None:
+    """Make now the small tensors that attention keeps between calls."""
+    runs(range(tokens), KEY_TILE, device)
+    rotation(head_dim, device)
+
+
 def kernel_for(device: torch.device) -> tuple[Callable[..., None], torch.dtype]:
     """Hopper's kernel takes FP8 values; the others take INT8."""
     if backend_for(device).hopper:

@@ -19,6 +19,7 @@ from h3q.kernels.steps import Norm, Residual, spans
 from h3q.model.budget import heads_per_group, rows_per_chunk
 from h3q.model.execution import Execution
 from h3q.model.linear import Linear, Product
+from h3q.model.ranks import Shard
 
 
 @dataclass(eq=False, repr=False)
@@ -48,6 +49,7 @@ class Layout:
     rotary: Rotary
     batch: int = 1
     pattern: Pattern | None = None  # for sparse attention
+    shard: Shard | None = None  # if this process has only some of the rows; the other fields still cover them all
 
 
 def run_block_(
@@ -90,22 +92,27 @@ def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution
     """Attention's output, ``[rows, heads * head_dim]``, with VSA's gated coarse branch if there is one."""
     h = _normed_input(x, norm, w.qkv_proj, execution.fuse)
     attended, coarse = _attend_in_groups(h, w, layout, execution, norm.shift.dtype)
-    if (gate := w.to_gate_compress) and coarse is not None and layout.pattern and execution.router == "vsa":
+    if (gate := w.to_gate_compress) and layout.pattern and execution.router == "vsa":
         # Each row adds its tile's coarse output times its own gate, which is a gated residual with the roles swapped.
-        product, tiles = gate.product(attended.dtype), coarse.shape[1]
+        product, tiles = gate.product(attended.dtype), len(layout.pattern.tiles.sizes)
         entry = torch.cat([layout.pattern.tile_of_row + i * tiles for i in range(layout.batch)])
+        table = torch.cat([attended.new_empty((0, layout.batch * tiles, len(w.q_norm))), *coarse])
+        if shard := layout.shard:
+            entry, table = (
+                entry[shard.own],
+                shard.ranks.gathered(table, shard.ranks.shares(gate.shape[0] // len(w.q_norm))),
+            )
+        table = table.transpose(0, 1).flatten(1)
         h = h if gate.encoding == w.qkv_proj.encoding else _normed_input(x, norm, gate, execution.fuse)
         for rows in _chunks(execution, len(x), gate.shape[0] * attended.element_size()):
-            _add_product(
-                h.rows(rows), product, Residual(attended[rows], coarse.flatten(0, 1), entry[rows]), execution.fuse
-            )
+            _add_product(h.rows(rows), product, Residual(attended[rows], table, entry[rows]), execution.fuse)
     return attended
 
 
 def _attend_in_groups(
     h: Operand, w: BlockWeights, layout: Layout, execution: Execution, dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None]:
-    """Q, K and V exist for one group of heads at a time. The coarse output is ``[batch, tiles, heads * head_dim]``."""
+) -> tuple[Tensor, list[Tensor]]:
+    """Q, K and V exist for one group of heads at a time. Also returns each group's coarse branch."""
     head_dim, tokens = len(w.q_norm), len(layout.rotary.cos) // layout.batch
     heads, qkv_proj = w.out_proj.shape[1] // head_dim, w.qkv_proj.product(dtype)
     turn, lowered = NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, layout.rotary), qkv_proj.lowered(h)
@@ -122,7 +129,7 @@ def _attend_in_groups(
         result: Tensor = q if out is None else out.unflatten(0, (layout.batch, tokens)).transpose(1, 2)
         if layout.pattern:
             pooled = sparse_attention(q, k, v, result, layout.pattern, int8=execution.int8)
-            coarse.append(pooled.transpose(1, 2).flatten(2).to(dtype))
+            coarse.append(pooled.transpose(0, 1).flatten(1, 2).to(dtype))
         elif execution.int8:
             int8_attention(q, k, v, result)
         else:
@@ -130,13 +137,15 @@ def _attend_in_groups(
         return result.transpose(1, 2).flatten(0, 1)
 
     group_size = heads_per_group(execution.attn_chunk_budget, heads, head_dim, tokens, layout.batch)
-    if group_size == heads:
-        attended = attend(project(slice(0, heads)))
+    if group_size == heads and not layout.shard:
+        return attend(project(slice(0, heads))).flatten(1), coarse
+    attended = h.values.new_empty((len(h.values), heads, head_dim), dtype=dtype)
+    if layout.shard:
+        layout.shard.attend_(attended, project, attend, group_size)
     else:
-        attended = h.values.new_empty((len(h.values), heads, head_dim), dtype=dtype)
         for group in spans(heads, group_size):
             attend(project(group), attended[:, group])
-    return attended.flatten(1), torch.cat(coarse, dim=2) if coarse else None
+    return attended.flatten(1), coarse
 
 
 def _copy_rows(target: Tensor, source: Tensor) -> Tensor:

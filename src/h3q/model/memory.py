@@ -31,13 +31,18 @@ class Room:
         return Room(self.vram - other.vram, self.ram - other.ram)
 
 
-def find_room(device: torch.device, max_vram: float | None = None, max_ram: float | None = None) -> Room:
-    """What may be allocated: the limits, in GiB, or what is free if that is less. A CPU has only the first kind."""
+def find_room(
+    device: torch.device, max_vram: float | None = None, max_ram: float | None = None, processes: int = 1
+) -> Room:
+    """What may be allocated: the limits, in GiB, or what is free if that is less. A CPU has only the first kind.
+
+    ``processes`` share this machine's free RAM.
+    """
     for name, limit in (("--max-vram", max_vram), ("--max-ram", max_ram)):
         if limit is not None and not 0 < limit < math.inf:
             raise H3QError(f"{name} is {limit}. Give a positive number of GiB.")
     available = psutil.virtual_memory().available
-    ram = available - min(_SPARE_RAM, available / 4)
+    ram = (available - min(_SPARE_RAM, available / 4)) / processes
     if max_ram:
         ram = min(ram, max_ram * GIB - psutil.Process().memory_info().rss)
     vram = ram

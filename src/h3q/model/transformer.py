@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from h3q.checkpoint.architecture import MODALITIES, PATCH, Architecture
 from h3q.errors import H3QError
 from h3q.kernels.encode import encode
+from h3q.kernels.matmul import ROW_TILE
 from h3q.kernels.rope import Rotary
 from h3q.kernels.routing import Segment
 from h3q.kernels.steps import Norm, spans
@@ -22,6 +23,7 @@ from h3q.model.block import BlockWeights, Layout, run_block_
 from h3q.model.cache import StepCache, within
 from h3q.model.execution import Execution
 from h3q.model.linear import Linear
+from h3q.model.ranks import Ranks, Shard
 from h3q.model.schedule import Schedule, fused_head
 from h3q.model.segments import packed_segments
 from h3q.model.stream import Stream
@@ -50,7 +52,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.architecture, self.dtype, self.execution = architecture, dtype, execution
         self._latest_text: tuple[Tensor, Tensor] | None = None
-        self.cache = StepCache()
+        self.cache, self.ranks = StepCache(), Ranks()
         self.config = _diffusers_config(architecture)
         for name, part in parts.items():
             setattr(self, name, part)
@@ -121,6 +123,12 @@ class Transformer(nn.Module):
         segments: Sequence[Segment],
         sigma: float,
     ) -> None:
+        whole, shares = x, self.ranks.shares(len(x), ROW_TILE)
+        if self.ranks.joined:
+            # Ranks with more memory must still exchange the same groups of heads.
+            budget = min(filter(None, self.ranks.everyones(execution.attn_chunk_budget)), default=0)
+            shard, execution = Shard(self.ranks, shares), replace(execution, attn_chunk_budget=budget)
+            x, index, dense = x[shard.own], index[shard.own], replace(dense, shard=shard)
         sparse = replace(dense, pattern=execution.pattern(segments, self.device)) if execution.router else dense
         progress, blocks = self.schedule.progress(sigma), enumerate(zip(self.blocks, tables, strict=True))
 
@@ -130,6 +138,7 @@ class Transformer(nn.Module):
                 run_block_(x, weights, table.reshape(-1, 6, x.shape[1]), index, layout, execution)
 
         def agrees(sums: Tensor) -> bool:
+            sums = self.ranks.gathered(sums, shares)
             return within(execution.cache, sums.unflatten(0, (dense.batch, -1)), [rows for rows, _ in segments[-2:]])
 
         if execution.cache:
@@ -137,6 +146,7 @@ class Transformer(nn.Module):
             self.cache.run_(x, partial(run, 1), run, agrees)
         else:
             run()
+        self.ranks.fill_(whole, shares)
 
     def _heads(self, sigma: float) -> tuple[Linear, Linear]:
         if (count := self.architecture.pdd_steps) == 1:

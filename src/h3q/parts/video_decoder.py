@@ -17,9 +17,11 @@ from h3q.checkpoint.survey import Layer
 from h3q.errors import H3QError
 from h3q.kernels.backend import backend_for
 from h3q.kernels.rope import Rotary
+from h3q.kernels.steps import spans
 from h3q.model.block import BlockWeights, Layout, run_block_
 from h3q.model.execution import Execution
 from h3q.model.footprint import BlockFootprint
+from h3q.model.ranks import Ranks
 from h3q.model.stream import Stream, Unit
 from h3q.model.units import make_unit
 from h3q.parts.part import Part
@@ -100,23 +102,23 @@ def work_bytes(vae: Part, height: int, width: int, tiles_at_once: int, device: t
 
 def _tiles(model: Any, height: int, width: int) -> tuple[list[tuple[slice, slice]], list[int], list[int]]:
     """Each tile's latent rows and columns, and the overlaps in pixels. The size is fixed: it changes the output."""
-    ratio, spans, overlaps = model.spatial_compression_ratio, [], []
+    ratio, sides, overlaps = model.spatial_compression_ratio, [], []
     for length in (height, width):
         starts, lengths, overlap = model._split_tiles(
             length, model.tile_sample_min_height, model.tile_sample_min_overlap_height
         )
-        spans.append(
+        sides.append(
             [slice(start // ratio, (start + size) // ratio) for start, size in zip(starts, lengths, strict=True)]
         )
         overlaps.append(overlap)
-    return list(product(*spans)), overlaps[0], overlaps[1]  # type: ignore[arg-type]
+    return list(product(*sides)), overlaps[0], overlaps[1]  # type: ignore[arg-type]
 
 
 @torch.no_grad()
 def decode_video(
-    vae: Part, blocks: Stream[DecoderBlock], latents: Tensor, frames: int, tiles_at_once: int
+    vae: Part, blocks: Stream[DecoderBlock], latents: Tensor, frames: int, tiles_at_once: int, ranks: Ranks
 ) -> Iterator[Tensor]:
-    """Runs of ``[frames, height, width, 3]`` bytes on the CPU."""
+    """Runs of ``[frames, height, width, 3]`` bytes on the CPU. Each rank decodes its share of every run's tiles."""
     with vae.loaded(blocks.device, *_ENDS, without=_BLOCKS) as model:
         step, length = model.tokens_chunk_size, model.tokens_chunk_size + model.token_overlap
         lead, kept = model.frame_pre_padding, step * model.temporal_compression_ratio
@@ -125,7 +127,7 @@ def decode_video(
         tail = None
         for start in range(0, latents.shape[2] - length + 1, step):
             z = denormalized(latents[:, :, start : start + length].to(blocks.device), model)
-            clip = _decode_chunk(model, blocks, z.to(vae.dtype("post_quant_conv")), tiles_at_once)
+            clip = _decode_chunk(model, blocks, z.to(vae.dtype("post_quant_conv")), tiles_at_once, ranks)
             head = (
                 clip[:, :, lead:kept]
                 if tail is None
@@ -139,19 +141,23 @@ def decode_video(
             yield _pixels(vae, tail[:, :, :frames])
 
 
-def _decode_chunk(model: Any, blocks: Stream[DecoderBlock], z: Tensor, tiles_at_once: int) -> Tensor:
-    ratio, decoded = model.spatial_compression_ratio, []
+def _decode_chunk(model: Any, blocks: Stream[DecoderBlock], z: Tensor, tiles_at_once: int, ranks: Ranks) -> Tensor:
+    ratio = model.spatial_compression_ratio
     tiles, row_overlaps, column_overlaps = _tiles(model, z.shape[-2] * ratio, z.shape[-1] * ratio)
-    for first in range(0, len(tiles), tiles_at_once):
-        group = [model.post_quant_conv(z[..., rows, columns]) for rows, columns in tiles[first : first + tiles_at_once]]
-        decoded += _decode_tiles(model.decoder, blocks, group)
+    shares, (height, width) = ranks.shares(len(tiles)), (ratio * (side.stop - side.start) for side in tiles[0])
+    decoded = z.new_empty((len(tiles), 1, 3, z.shape[2] * model.temporal_compression_ratio, height, width))
+    own, results = tiles[shares[ranks.rank]], decoded[shares[ranks.rank]]
+    for part in spans(len(own), tiles_at_once):
+        group = [model.post_quant_conv(z[..., rows, columns]) for rows, columns in own[part]]
+        _decode_tiles_(results[part], model.decoder, blocks, group)
+    ranks.fill_(decoded, shares)
     across = len(column_overlaps) + 1
-    grid = [decoded[first : first + across] for first in range(0, len(decoded), across)]
+    grid = [list(decoded[first : first + across]) for first in range(0, len(decoded), across)]
     clip: Tensor = model._stitch_tiles(grid, row_overlaps, column_overlaps)
     return clip
 
 
-def _decode_tiles(decoder: Any, blocks: Stream[DecoderBlock], tiles: list[Tensor]) -> list[Tensor]:
+def _decode_tiles_(out: Tensor, decoder: Any, blocks: Stream[DecoderBlock], tiles: list[Tensor]) -> None:
     """Tiles share each block's arrival. Nothing that mixes rows sees more than one, so their number changes no bit."""
     grid, device, dtype = tiles[0].shape[2:], blocks.device, tiles[0].dtype
     patches, extra = grid.numel(), decoder.num_register_tokens + 1
@@ -171,8 +177,9 @@ def _decode_tiles(decoder: Any, blocks: Stream[DecoderBlock], tiles: list[Tensor
             layout = Layout(Rotary(*(half[: len(rows)] for half in rotary)), len(part))
             run_block_(rows, weights, modulation, index[: len(rows)], layout, _EXECUTION)
     shape = (*grid, decoder.out_channels, decoder.patch_size_t, decoder.patch_size, decoder.patch_size)
-    pixels = (decoder.proj_out(decoder.norm_out(stream[:patches]).to(dtype)).view(shape) for stream in x)
-    return [tile.permute(3, 0, 4, 1, 5, 2, 6).flatten(5, 6).flatten(3, 4).flatten(1, 2)[None] for tile in pixels]
+    for tile, stream in zip(out, x, strict=True):
+        pixels = decoder.proj_out(decoder.norm_out(stream[:patches]).to(dtype)).view(shape).permute(3, 0, 4, 1, 5, 2, 6)
+        tile.view(pixels.shape).copy_(pixels)
 
 
 def _pixels(vae: Part, video: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """From finished latents to an mp4: the last stage of ``generate``, and all of ``h3q decode``."""
 
 import json
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from h3q.checkpoint.source import PathLike
 from h3q.errors import H3QError
 from h3q.kernels.backend import pick_device
 from h3q.model.memory import find_room
+from h3q.model.ranks import Ranks
 from h3q.model.stream import Stream
 from h3q.outputs import check_output, whole_file
 from h3q.parts import video_decoder
@@ -34,18 +36,24 @@ def check_clip_path(path: Path, *, force: bool) -> None:
 class Decoder:
     """Holds the video decoder's blocks, once the first clip has loaded them."""
 
-    def __init__(self, video_vae: Part, audio_vae: Part, device: torch.device, decoding: Decoding) -> None:
+    def __init__(
+        self, video_vae: Part, audio_vae: Part, device: torch.device, decoding: Decoding, ranks: Ranks
+    ) -> None:
         self.video_vae, self.audio_vae, self.device, self.decoding = video_vae, audio_vae, device, decoding
+        self.ranks = ranks
         self._blocks: Stream[video_decoder.DecoderBlock] | None = None
 
     def write(self, path: Path, latents: Latents, settings: dict[str, Any], *, force: bool) -> None:
-        sound = decode_audio(self.audio_vae, latents.audio, self.device)
+        sound = decode_audio(self.audio_vae, latents.audio, self.device) if self.ranks.leads else None
         if self._blocks is None:
             self._blocks = Stream(video_decoder.block_units(self.video_vae), self.device, self.decoding.blocks)
         frames, ratio = settings["frames"], self.video_vae.model.spatial_compression_ratio
         runs = video_decoder.decode_video(
-            self.video_vae, self._blocks, latents.video, frames, self.decoding.tiles_at_once
+            self.video_vae, self._blocks, latents.video, frames, self.decoding.tiles_at_once, self.ranks
         )
+        if sound is None:
+            deque(runs, maxlen=0)
+            return
         shape = frames, ratio * latents.video.shape[3], ratio * latents.video.shape[4]
         with whole_file(path, force=force) as partial:
             write_mp4(partial, runs, shape, sound, self.audio_vae.model.config.sampling_rate, json.dumps(settings))
@@ -88,6 +96,6 @@ def decode(
     if planner.overflow([stage]):
         raise planner.refusal(stage, ", or decode with --device cpu")
     with turn(report, "decoding", device):
-        Decoder(video, audio, device, decoding).write(output, saved, settings, force=force)
+        Decoder(video, audio, device, decoding, Ranks()).write(output, saved, settings, force=force)
     report.say(f"wrote {output}")
     return output

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
 from pathlib import Path
+from platform import node
 from typing import Any
 
 import torch
@@ -16,17 +17,18 @@ from h3q.checkpoint.component import AUDIO, TEXT, TRANSFORMER, VIDEO
 from h3q.checkpoint.lora import LoraSpec
 from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import PathLike, open_checkpoint
-from h3q.errors import printable
+from h3q.errors import H3QError, printable
 from h3q.kernels.attention import check_kind
 from h3q.kernels.backend import backend_for, pick_device
 from h3q.model.budget import DEFAULT_BUDGET
 from h3q.model.execution import Execution, Shortcuts
 from h3q.model.load import Loader
 from h3q.model.memory import find_room
+from h3q.model.ranks import Ranks
 from h3q.parts.tokenizer import count_tokens
 from h3q.pipeline import request as defaults
 from h3q.pipeline import sampler
-from h3q.pipeline.jobs import fingerprint, make_jobs, media_hash, unfinished
+from h3q.pipeline.jobs import defined, fingerprint, make_jobs, media_hash, unfinished
 from h3q.pipeline.latents import Latents, latents_path
 from h3q.pipeline.media import load_media
 from h3q.pipeline.models import Models, open_models
@@ -59,6 +61,7 @@ class Pipeline:
         comfy_models: a ComfyUI models folder, in which to find the parts that aren't named.
         quantize: the format that a float transformer gets as it loads; None or ``"none"`` leaves it alone.
         keep_loaded: False frees each part after its stage, which leaves more memory for the next.
+        parallel: share each clip among the ranks of torch.distributed's default group, which all make the same calls.
         progress: show progress, the kernel path, the plan and each stage's time on standard error.
 
     The rest are as in ``load_transformer``.
@@ -90,6 +93,7 @@ class Pipeline:
         device: str | torch.device | None = None,
         dtype: torch.dtype = torch.bfloat16,
         keep_loaded: bool = True,
+        parallel: bool = False,
         progress: bool = True,
     ) -> None:
         files = {TRANSFORMER: diffusion_model, TEXT: llm, VIDEO: vae, AUDIO: audio_vae}
@@ -103,7 +107,10 @@ class Pipeline:
         quantize = None if quantize == "none" else quantize
         self._open_transformer = partial(open_checkpoint, qkv_order=qkv_order)
         self._plan_loader = partial(Loader.plan, dtype=dtype, quantize=quantize, loras=loras, unpruned=unpruned)
-        self._find_room = partial(find_room, self.device, max_vram, max_ram)
+        self._ranks = Ranks.of_default_group() if parallel else Ranks()
+        self._find_room = partial(
+            find_room, self.device, max_vram, max_ram, self._ranks.everyones(node()).count(node())
+        )
         self._room, self._offload, self._kept, self._progress = self._find_room(), offload_to_cpu, keep_loaded, progress
         self._models: Models | None = None
 
@@ -149,7 +156,10 @@ class Pipeline:
         Returns:
             A ``Clip``; a list of them if ``prompt`` or ``seed`` is a sequence; or the ``Plan`` for a dry run.
         """
-        report, several = Report(self._progress), not isinstance(prompt, str) or isinstance(seed, Sequence)
+        report, several = (
+            Report(self._progress and self._ranks.leads),
+            not isinstance(prompt, str) or isinstance(seed, Sequence),
+        )
         prompts = defaults.checked_prompts([prompt] if isinstance(prompt, str) else prompt)
         seeds = defaults.checked_seeds(seed if isinstance(seed, Sequence) else [seed])
         references = [
@@ -160,7 +170,8 @@ class Pipeline:
         width, height = across if width is None else width, down if height is None else height
         request = make_request(width, height, video_frames, seconds, steps, flow_shift, sigmas)
         jobs = make_jobs(request, prompts, seeds, Path(output).expanduser())
-        jobs = jobs if dry_run else unfinished(jobs, force=force, resume=resume)
+        asked = [(job.request, job.path.name) for job in jobs]
+        jobs = jobs if dry_run else self._ranks.leaders(partial(unfinished, jobs, force=force, resume=resume))
 
         models, state = self._open(media.task, report, fetch=not dry_run), sampler.fit_media(media, request)
         schedule, execution = self._sampling(models, request, steps, flow_shift)
@@ -173,13 +184,12 @@ class Pipeline:
         given = [[init_img], [end_img], *references]
         shared = self._shared_settings(models, execution)
         shared["media"] = [[media_hash(Path(file)) for file in kind if file] for kind in given]
-        for job in jobs:
-            job.request = replace(job.request, **schedule)
-            job.define(shared, resume=resume)
+        self._check_agreement(shared | {"request": asked, "kernels": None})
+        jobs = self._ranks.leaders(partial(defined, jobs, schedule, shared, resume=resume))
         for line in plan.lines():
             report.say(line)
 
-        stages = Stages(models, plan, self.device, report, self._kept)
+        stages = Stages(models, plan, self.device, report, self._kept, self._ranks)
         try:
             stages.begin()
             if waiting := [job for job in jobs if not job.denoised]:
@@ -254,9 +264,16 @@ class Pipeline:
             "versions": f"h3q {__version__}, torch {torch.__version__}",
         }
 
+    def _check_agreement(self, settings: dict[str, Any]) -> None:
+        leaders = self._ranks.everyones(settings)[0]
+        if changed := [name for name in settings if settings[name] != leaders[name]]:
+            raise H3QError(f"this rank has another {changed[0]} than rank 0. Give all the same files and command.")
+
     def _announce(self, report: Report, models: Models, request: Request, execution: Execution) -> None:
         if backend_for(self.device).triton:  # the slow path announces itself
             report.say(f"kernels: {backend_for(self.device).description}")
+        if self._ranks.joined:
+            report.say(f"ranks: {self._ranks.count}")
         if note := models.loader.checkpoint.qkv_note:
             report.say(note)
         report.say(

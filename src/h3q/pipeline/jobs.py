@@ -37,10 +37,11 @@ class Job:
                     f"{path} was made with another {changed[0]}. Repeat its command, or start over with --force."
                 )
 
-    def advance(self, latents: Latents) -> None:
+    def advance(self, latents: Latents, *, save: bool) -> None:
         assert self.settings is not None
         self.latents = latents
-        save_latents(latents_path(self.path), latents, self.settings)
+        if save:
+            save_latents(latents_path(self.path), latents, self.settings)
 
 
 def make_jobs(request: Request, prompts: Sequence[str], seeds: Sequence[int], output: Path) -> list[Job]:
@@ -61,6 +62,13 @@ def unfinished(jobs: list[Job], *, force: bool, resume: bool) -> list[Job]:
         if (saved := latents_path(job.path)).exists() and not (resume or force):
             raise H3QError(f"{saved} holds an earlier run. Go on with --resume, or start over with --force.")
         check_output(saved, force=True)
+    return jobs
+
+
+def defined(jobs: list[Job], schedule: dict[str, Any], shared: dict[str, Any], *, resume: bool) -> list[Job]:
+    for job in jobs:
+        job.request = replace(job.request, **schedule)
+        job.define(shared, resume=resume)
     return jobs
 
 

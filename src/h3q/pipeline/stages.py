@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from h3q.model.ranks import Ranks
 from h3q.model.stream import Stream
 from h3q.parts import text
 from h3q.pipeline import sampler
@@ -27,6 +28,7 @@ class Stages:
     device: torch.device
     report: Report
     kept: bool  # whether parts stay loaded after their stage
+    ranks: Ranks
 
     def begin(self) -> None:
         """Free what was loaded under a plan that placed it elsewhere."""
@@ -62,7 +64,7 @@ class Stages:
             blocks = checkpoint.architecture.num_layers
             with turn(report, "loading", self.device), report.bar("loading", blocks) as done:
                 models.transformer = models.loader.transformer(self.device, plan.execution, plan.residence, None, done)
-        models.transformer.execution = plan.execution
+        models.transformer.execution, models.transformer.ranks = plan.execution, self.ranks
         steps = sum(job.request.steps - (job.latents.steps_done if job.latents else 0) for job in jobs)
         with turn(report, "denoising", self.device), report.bar("denoising", steps) as advance:
             denoiser = sampler.Denoiser(models.transformer, checkpoint.path, models.video_vae, models.audio_vae)
@@ -70,7 +72,7 @@ class Stages:
             for job in jobs:
                 for latents in denoiser.steps(models.task, job.request, states[job.request.prompt], job.latents):
                     if latents:
-                        job.advance(latents)
+                        job.advance(latents, save=self.ranks.leads)
                     skipped += models.transformer.cache.skipped
                     advance(1)
             if plan.execution.cache:
@@ -81,12 +83,14 @@ class Stages:
     def decode(self, jobs: list[Job], *, force: bool, keep_latents: bool) -> None:
         models, decoding = self.models, self.plan.decoding
         with turn(self.report, "decoding", self.device):
-            models.decoder = models.decoder or Decoder(models.video_vae, models.audio_vae, self.device, decoding)
+            models.decoder = models.decoder or Decoder(
+                models.video_vae, models.audio_vae, self.device, decoding, self.ranks
+            )
             models.decoder.decoding = decoding
             for job in jobs:
                 assert job.latents is not None and job.settings is not None
                 models.decoder.write(job.path, job.latents, job.settings, force=force)
-                if not keep_latents:
+                if self.ranks.leads and not keep_latents:
                     latents_path(job.path).unlink()
                 self.report.say(f"wrote {job.path}, seed {job.request.seed}")
             models.decoder = models.decoder if self.kept else None

@@ -1,0 +1,1 @@
+"""ComfyUI nodes. ComfyUI itself is imported only when one runs, and diffusers never."""
