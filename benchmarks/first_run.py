@@ -15,7 +15,7 @@ from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.kernels.backend import pick_device
 from h3q.model.execution import Execution
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 
 
 def main():

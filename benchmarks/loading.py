@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from h3q.checkpoint.source import open_checkpoint
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 from h3q.model.stream import Placement, Stream
 
 BLOCKS = 16

@@ -22,7 +22,7 @@ from h3q.bench.timing import race
 from h3q.bench.workload import Workload
 from h3q.checkpoint.source import open_checkpoint
 from h3q.model.execution import Execution
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 
 GIB, TOKENS = 2**30, 32_700
 

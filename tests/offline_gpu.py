@@ -23,7 +23,7 @@ def pretend_backend(capability):
                 *kernels,
                 "h3q.kernels.triton.matmul",
                 "h3q.formats.codec",
-                "h3q.model.load",
+                "h3q.model.loader",
             ],
         ):
             if hasattr(module, "backend_for"):

@@ -14,7 +14,7 @@ from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.stored import torch_dtype
 from h3q.formats.layout import WRITABLE
 from h3q.model.execution import Execution
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 from helpers import packed_inputs, predict
 from offline_gpu import compiling
 

@@ -1,10 +1,13 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import h3q
 from h3q.bench.run import run_bench
 from h3q.bench.suites import SUITES
 from h3q.checkpoint.architecture import Architecture
@@ -15,6 +18,17 @@ def imported_by(*arguments):
     command = [sys.executable, "-X", "importtime", "-m", "h3q", *map(str, arguments)]
     run = subprocess.run(command, capture_output=True, text=True, check=True)
     return {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+
+
+def test_imports_go_down_the_architectures_table():
+    root, page = Path(h3q.__file__).parent, Path(__file__).parents[1] / "docs" / "architecture.md"
+    rows = re.findall(r"^\| (`.*?`) \|", page.read_text().partition("##")[0], re.MULTILINE)
+    level = {name: i for i, row in enumerate(rows) for name in re.findall(r"\w+", row)}
+    assert set(level) == {path.parent.name for path in root.glob("*/__init__.py")}
+    for path in root.glob("*/**/*.py"):
+        own = path.relative_to(root).parts[0]
+        for other in set(re.findall(r"from h3q\.(\w+)", path.read_text())) & level.keys() - {own}:
+            assert level[other] > level[own], f"{path} imports {other}"
 
 
 def test_help_imports_nothing_heavy():

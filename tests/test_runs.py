@@ -12,7 +12,7 @@ from PIL import Image
 
 import h3q
 from h3q.checkpoint.stored import Stored
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 from h3q.pipeline import jobs, sampler
 from h3q.pipeline.latents import load_latents
 from helpers import DATA, edited, metadata_of

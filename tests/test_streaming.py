@@ -8,7 +8,7 @@ import torch
 import h3q
 from h3q.checkpoint.source import open_checkpoint
 from h3q.model.execution import Execution
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 from h3q.model.residence import Residence
 from h3q.model.stream import Placement
 from h3q.parts.vae import open_video_vae

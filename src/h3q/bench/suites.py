@@ -21,7 +21,7 @@ from h3q.kernels.routing import Pattern, Segment, sol_pattern
 from h3q.kernels.sparse import sparse_attention
 from h3q.model.block import BlockWeights, run_block_
 from h3q.model.execution import Execution
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 
 _LINEARS = ("qkv_proj", "out_proj", "fc1", "fc2")
 _CHECKED_ROWS = 1024

@@ -12,7 +12,7 @@ from h3q.kernels.rope import Rotary
 from h3q.kernels.routing import Pattern, kept_tiles
 from h3q.kernels.tiles import runs
 from h3q.model.block import BlockWeights, Layout
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 
 _FRAME = (24, 42)  # tokens in a 1344x768 frame
 

@@ -65,8 +65,8 @@ def run_block_(
     """
     w, fuse, dtype = weights, execution.fuse, modulation.dtype
     shift1, scale1, gate1, shift2, scale2, gate2 = modulation.unbind(1)
-
     chunks = partial(_chunks, execution, len(x))
+
     attended = _attention(x, w, Norm.modulated(w.norm1, shift1, scale1, index, w.norm_eps), layout, execution)
     out_proj = w.out_proj.product(dtype)
     for rows in chunks(w.out_proj.shape[1] * out_proj.weight.values.element_size()):
@@ -94,19 +94,23 @@ def _attention(x: Tensor, w: BlockWeights, norm: Norm, layout: Layout, execution
     attended, coarse = _attend_in_groups(h, w, layout, execution, norm.shift.dtype)
     if (gate := w.to_gate_compress) and layout.pattern and execution.router == "vsa":
         # Each row adds its tile's coarse output times its own gate, which is a gated residual with the roles swapped.
-        product, tiles = gate.product(attended.dtype), len(layout.pattern.tiles.sizes)
-        entry = torch.cat([layout.pattern.tile_of_row + i * tiles for i in range(layout.batch)])
-        table = torch.cat([attended.new_empty((0, layout.batch * tiles, len(w.q_norm))), *coarse])
-        if shard := layout.shard:
-            entry, table = (
-                entry[shard.own],
-                shard.ranks.gathered(table, shard.ranks.shares(gate.shape[0] // len(w.q_norm))),
-            )
-        table = table.transpose(0, 1).flatten(1)
+        product, (table, entry) = gate.product(attended.dtype), _by_tile(attended, coarse, len(w.q_norm), layout)
         h = h if gate.encoding == w.qkv_proj.encoding else _normed_input(x, norm, gate, execution.fuse)
         for rows in _chunks(execution, len(x), gate.shape[0] * attended.element_size()):
             _add_product(h.rows(rows), product, Residual(attended[rows], table, entry[rows]), execution.fuse)
     return attended
+
+
+def _by_tile(attended: Tensor, coarse: list[Tensor], head_dim: int, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The coarse branch for all heads, ``[tiles, heads * head_dim]``, and each row's tile."""
+    assert layout.pattern is not None
+    tiles = len(layout.pattern.tiles.sizes)
+    entry = torch.cat([layout.pattern.tile_of_row + i * tiles for i in range(layout.batch)])
+    table = torch.cat([attended.new_empty((0, layout.batch * tiles, head_dim)), *coarse])  # a rank may have no head
+    if shard := layout.shard:
+        entry = entry[shard.own]
+        table = shard.ranks.gathered(table, shard.ranks.shares(attended.shape[1] // head_dim))
+    return table.transpose(0, 1).flatten(1), entry
 
 
 def _attend_in_groups(

@@ -5,19 +5,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from h3q.checkpoint.architecture import MODALITIES, PATCH, Architecture
+from h3q.checkpoint.architecture import MODALITIES, Architecture
 from h3q.errors import H3QError
 from h3q.kernels.encode import encode
 from h3q.kernels.matmul import ROW_TILE
 from h3q.kernels.rope import Rotary
 from h3q.kernels.routing import Segment
 from h3q.kernels.steps import Norm, spans
+from h3q.model import interface
 from h3q.model.adaln import AdaLN
 from h3q.model.block import BlockWeights, Layout, run_block_
 from h3q.model.cache import StepCache, within
@@ -53,7 +53,7 @@ class Transformer(nn.Module):
         self.architecture, self.dtype, self.execution = architecture, dtype, execution
         self._latest_text: tuple[Tensor, Tensor] | None = None
         self.cache, self.ranks = StepCache(), Ranks()
-        self.config = _diffusers_config(architecture)
+        self.config = interface.diffusers_config(architecture)
         for name, part in parts.items():
             setattr(self, name, part)
 
@@ -81,10 +81,13 @@ class Transformer(nn.Module):
         timestep_indices, token_tags, video_indices, audio_indices, text_indices = (
             rows.to(self.device) for rows in (timestep_indices, token_tags, video_indices, audio_indices, text_indices)
         )
-        _check_rows(timestep, timestep_indices, token_tags, position_ids)
-        _check_stream("hidden_states", hidden_states, batch, video_indices, self.video_patch_proj, tokens)
-        _check_stream("audio_hidden_states", audio_hidden_states, batch, audio_indices, self.audio_patch_proj, tokens)
-        _check_stream("encoder_hidden_states", encoder_hidden_states, batch, text_indices, self.condition_proj, tokens)
+        interface.check_rows(timestep, timestep_indices, token_tags, position_ids)
+        for name, rows, indices, layer in (
+            ("hidden_states", hidden_states, video_indices, self.video_patch_proj),
+            ("audio_hidden_states", audio_hidden_states, audio_indices, self.audio_patch_proj),
+            ("encoder_hidden_states", encoder_hidden_states, text_indices, self.condition_proj),
+        ):
+            interface.check_stream(name, rows, batch, indices, layer, tokens)
 
         execution = self.fit(self.execution, tokens, batch)
         text = self._text(encoder_hidden_states)
@@ -151,10 +154,9 @@ class Transformer(nn.Module):
     def _heads(self, sigma: float) -> tuple[Linear, Linear]:
         if (count := self.architecture.pdd_steps) == 1:
             return self.video_out, self.audio_out
-        heads, (_, video_shift, audio_shift) = self.schedule.heads(sigma, count), self.schedule
-        return fused_head(self.video_out, count, heads, video_shift), fused_head(
-            self.audio_out, count, heads, audio_shift
-        )
+        heads = self.schedule.heads(sigma, count)
+        video = fused_head(self.video_out, count, heads, self.schedule.flow_shift)
+        return video, fused_head(self.audio_out, count, heads, self.schedule.audio_shift)
 
     def _layout(self, position_ids: Tensor, batch: int) -> Layout:
         angles = (position_ids[:, :, None] * self.inv_freq).flatten(1).repeat(batch, 1)
@@ -241,40 +243,3 @@ class Transformer(nn.Module):
             raise H3QError(f"this transformer streams to {self.device}. Load it again with the device that you want.")
         super()._apply(lambda tensor: tensor.to(wanted.device), recurse)  # type: ignore[no-untyped-call]
         return self
-
-
-def _diffusers_config(arch: Architecture) -> SimpleNamespace:
-    return SimpleNamespace(
-        patch_size=PATCH,
-        in_channels=arch.latents_dim,
-        audio_in_channels=arch.audio_latents_dim,
-        text_dim=arch.text_dim,
-        hidden_size=arch.hidden_size,
-        ffn_dim=arch.ffn_hidden_size,
-        num_layers=arch.num_layers,
-        num_refiner_layers=arch.token_refiner_num_layers,
-        num_attention_heads=arch.num_attention_heads,
-        attention_head_dim=arch.attention_head_dim,
-    )
-
-
-def _check_rows(timestep: Tensor, timestep_indices: Tensor, token_tags: Tensor, position_ids: Tensor) -> None:
-    tokens = len(position_ids)
-    if position_ids.shape != (tokens, 3) or not token_tags.shape == timestep_indices.shape == (tokens,):
-        raise H3QError("position_ids must be [tokens, 3], and token_tags and timestep_indices [tokens].")
-    if timestep.ndim != 1 or not timestep.isfinite().all():
-        raise H3QError("timestep must be a vector of the distinct, finite values of t.")
-    _check_range("timestep_indices", timestep_indices, len(timestep))
-    _check_range("token_tags", token_tags, MODALITIES)
-
-
-def _check_stream(name: str, rows: Tensor, batch: int, indices: Tensor, layer: Linear, tokens: int) -> None:
-    if rows.shape != (wanted := (batch, len(indices), layer.shape[1])):
-        raise H3QError(f"{name} is {list(rows.shape)}, but this checkpoint and layout need {list(wanted)}.")
-    _check_range(f"the indices of {name}", indices, tokens)
-
-
-def _check_range(name: str, values: Tensor, limit: int) -> None:
-    """The kernels don't check bounds."""
-    if ((values < 0) | (values >= limit)).any():
-        raise H3QError(f"{name} must be from 0 to {limit - 1}.")

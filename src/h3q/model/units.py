@@ -10,8 +10,9 @@ from h3q.checkpoint.convert import encode_weight, written_tensors
 from h3q.checkpoint.stored import Stored, dtype_name
 from h3q.checkpoint.survey import Layer
 from h3q.formats.layout import Format
+from h3q.model.courier import Tensors
 from h3q.model.linear import Linear, frozen
-from h3q.model.stream import Built, Tensors, Unit
+from h3q.model.stream import Built, Unit
 
 
 def make_unit(

@@ -12,23 +12,22 @@ from typing import Any
 
 import torch
 
-from h3q import __version__
 from h3q.checkpoint.component import AUDIO, TEXT, TRANSFORMER, VIDEO
 from h3q.checkpoint.lora import LoraSpec
 from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import PathLike, open_checkpoint
-from h3q.errors import H3QError, printable
+from h3q.errors import printable
 from h3q.kernels.attention import check_kind
-from h3q.kernels.backend import backend_for, pick_device
+from h3q.kernels.backend import pick_device
 from h3q.model.budget import DEFAULT_BUDGET
 from h3q.model.execution import Execution, Shortcuts
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 from h3q.model.memory import find_room
 from h3q.model.ranks import Ranks
 from h3q.parts.tokenizer import count_tokens
 from h3q.pipeline import request as defaults
-from h3q.pipeline import sampler
-from h3q.pipeline.jobs import defined, fingerprint, make_jobs, media_hash, unfinished
+from h3q.pipeline import sampler, settings
+from h3q.pipeline.jobs import defined, make_jobs, media_hash, unfinished
 from h3q.pipeline.latents import Latents, latents_path
 from h3q.pipeline.media import load_media
 from h3q.pipeline.models import Models, open_models
@@ -156,10 +155,7 @@ class Pipeline:
         Returns:
             A ``Clip``; a list of them if ``prompt`` or ``seed`` is a sequence; or the ``Plan`` for a dry run.
         """
-        report, several = (
-            Report(self._progress and self._ranks.leads),
-            not isinstance(prompt, str) or isinstance(seed, Sequence),
-        )
+        report = Report(self._progress and self._ranks.leads)
         prompts = defaults.checked_prompts([prompt] if isinstance(prompt, str) else prompt)
         seeds = defaults.checked_seeds(seed if isinstance(seed, Sequence) else [seed])
         references = [
@@ -174,17 +170,23 @@ class Pipeline:
         jobs = jobs if dry_run else self._ranks.leaders(partial(unfinished, jobs, force=force, resume=resume))
 
         models, state = self._open(media.task, report, fetch=not dry_run), sampler.fit_media(media, request)
-        schedule, execution = self._sampling(models, request, steps, flow_shift)
+        checkpoint, shortcuts = models.loader.checkpoint, self._shortcuts
+        recipe = pick_recipe(checkpoint, steps, flow_shift, request.sigmas, shortcuts.sparsity, shortcuts.vsa_tile)
+        execution = shortcuts.for_model(checkpoint.path, recipe, *self._exact, strict=True)
+        check_kind(execution.attention, checkpoint.architecture.attention_head_dim)
+        schedule = settings.schedule_of(recipe, checkpoint.architecture, flow_shift)
         request, tokenizer = replace(request, **schedule), models.tokenizer
         longest = max(count_tokens(tokenizer, each) if tokenizer else len(each) // 3 for each in prompts)
         plan = self._plan(models, request, execution, sizes_of(longest, state), len(set(prompts)))
-        self._announce(report, models, request, execution)
+        settings.announce(report, models, request, execution, self.device)
+        if self._ranks.joined:
+            report.say(f"ranks: {self._ranks.count}")
         if dry_run:
             return plan
         given = [[init_img], [end_img], *references]
-        shared = self._shared_settings(models, execution)
+        shared = settings.shared_settings(models, execution, self.device)
         shared["media"] = [[media_hash(Path(file)) for file in kind if file] for kind in given]
-        self._check_agreement(shared | {"request": asked, "kernels": None})
+        settings.check_agreement(self._ranks, shared | {"request": asked})
         jobs = self._ranks.leaders(partial(defined, jobs, schedule, shared, resume=resume))
         for line in plan.lines():
             report.say(line)
@@ -204,7 +206,7 @@ class Pipeline:
                 log.warning("%s is kept, and %s", printable(latents_path(job.path)), finish)
             raise
         clips = [Clip(job.path, job.request, job.latents, report.seconds, plan) for job in jobs if job.latents]
-        return clips if several else clips[0]
+        return clips[0] if isinstance(prompt, str) and not isinstance(seed, Sequence) else clips
 
     def _open(self, task: str, report: Report, *, fetch: bool) -> Models:
         if self._models is None or self._models.task != task or self._models.downloads:
@@ -212,22 +214,6 @@ class Pipeline:
             found = locate_parts(self._sources, EVERYTHING, task, report, fetch=fetch)
             self._models = open_models(found, task, self.device, self._dtype, self._open_transformer, self._plan_loader)
         return self._models
-
-    def _sampling(
-        self, models: Models, request: Request, steps: int | None, flow_shift: float | None
-    ) -> tuple[dict[str, Any], Execution]:
-        """The request's fields that depend on the checkpoint, and how its blocks are run."""
-        checkpoint, asked = models.loader.checkpoint, self._shortcuts
-        recipe = pick_recipe(checkpoint, steps, flow_shift, request.sigmas, asked.sparsity, asked.vsa_tile)
-        execution, arch = asked.for_model(checkpoint.path, recipe, *self._exact, strict=True), checkpoint.architecture
-        check_kind(execution.attention, arch.attention_head_dim)
-        if recipe is None:
-            return {
-                "flow_shift": flow_shift or arch.sigma_shift_video,
-                "audio_shift": arch.sigma_shift_audio,
-            }, execution
-        fields = "steps", "sigmas", "flow_shift", "audio_shift", "noise_scale"
-        return {name: getattr(recipe, name) for name in fields}, execution
 
     def _plan(self, models: Models, request: Request, execution: Execution, sizes: Sizes, prompts: int) -> Plan:
         if models.plan is None:
@@ -247,42 +233,6 @@ class Pipeline:
         needs.require_storable(plan.residence)
         downloads = {name: sum(models.downloads.get(kind, 0) for kind in kinds) for name, kinds in _STAGE_PARTS.items()}
         return replace(plan, stages=[replace(stage, download=downloads.get(stage.name, 0)) for stage in plan.stages])
-
-    def _shared_settings(self, models: Models, execution: Execution) -> dict[str, Any]:
-        """Whatever else changes a clip's bits. Files are named without their folders, since this goes into the mp4."""
-        loader, checkpoint = models.loader, models.loader.checkpoint
-        return {
-            "task": models.task,
-            "transformer": f"{fingerprint(checkpoint.files)}, {checkpoint.layout}, {loader.describe()}",
-            "text_encoder": fingerprint(models.encoder.files),
-            "vaes": [fingerprint(part.files) for part in (models.video_vae, models.audio_vae)]
-            * (models.task != "t2va"),
-            "loras": [f"{fingerprint([lora.path])}, {lora.describe()}" for lora in loader.loras],
-            "attention": execution.describe(),
-            "dtype": str(self._dtype),
-            "kernels": backend_for(self.device).description,
-            "versions": f"h3q {__version__}, torch {torch.__version__}",
-        }
-
-    def _check_agreement(self, settings: dict[str, Any]) -> None:
-        leaders = self._ranks.everyones(settings)[0]
-        if changed := [name for name in settings if settings[name] != leaders[name]]:
-            raise H3QError(f"this rank has another {changed[0]} than rank 0. Give all the same files and command.")
-
-    def _announce(self, report: Report, models: Models, request: Request, execution: Execution) -> None:
-        if backend_for(self.device).triton:  # the slow path announces itself
-            report.say(f"kernels: {backend_for(self.device).description}")
-        if self._ranks.joined:
-            report.say(f"ranks: {self._ranks.count}")
-        if note := models.loader.checkpoint.qkv_note:
-            report.say(note)
-        report.say(
-            f"{models.task}: {request.width}x{request.height}, {request.frames} frames ({request.seconds:.2f} s), "
-            f"{request.steps} steps, shifts {request.flow_shift:g} and {request.audio_shift:g}, "
-            f"{models.loader.describe()}, {execution.describe()}"
-        )
-        if request.sigmas:
-            report.say(f"sigmas: {', '.join(f'{sigma:.4g}' for sigma in request.sigmas)}")
 
 
 def generate(prompt: str | Sequence[str], output: PathLike, **options: Any) -> Any:

@@ -11,7 +11,7 @@ from h3q.checkpoint.component import AUDIO, TEXT, TRANSFORMER, VIDEO
 from h3q.checkpoint.source import Checkpoint
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.errors import H3QError
-from h3q.model.load import Loader
+from h3q.model.loader import Loader
 from h3q.model.stream import Stream
 from h3q.model.transformer import Transformer
 from h3q.parts.part import Part

@@ -41,9 +41,9 @@ def write_mp4(
         container.metadata["comment"] = comment
         video = container.add_stream("libx264", rate=FPS, options={"crf": "14", "preset": "veryfast"})
         assert isinstance(video, av.VideoStream)
-        video.height, video.width, video.pix_fmt = shape[1], shape[2], "yuv420p"
-        # Untagged, the colours would depend on each player's guess.
         codec = video.codec_context
+        codec.height, codec.width, codec.pix_fmt = shape[1], shape[2], "yuv420p"
+        # Untagged, the colours would depend on each player's guess.
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range, codec.thread_type = ColorRange.MPEG, "AUTO"
         audio = container.add_stream("aac", rate=sample_rate, layout="stereo")
