@@ -3,7 +3,8 @@
 python benchmarks/full_size.py FOLDER omniref llm vae vae_int8 audio_vae
 python benchmarks/omniref.py FOLDER
 
-A short clip loads the models and compiles the kernels. The timed clip has a new prompt.
+An earlier clip loads the models, and the first one also lets cuDNN plan for this length.
+The timed clip has a new prompt.
 """
 
 import sys
@@ -16,11 +17,11 @@ import h3q
 
 def main(folder):
     files = {name: folder / f"{name}.safetensors" for name in ("omniref", "llm", "vae", "vae_int8", "audio_vae")}
-    for attention, vae in (("vsa", "vae"), ("vsa-int8", "vae"), ("vsa-int8", "vae_int8")):
+    for attention, vae, frames in (("vsa-int8", "vae_int8", 124), ("vsa-int8", "vae", 5), ("vsa", "vae", 5)):
         parts = {"diffusion_model": files["omniref"], "llm": files["llm"], "vae": files[vae]}
         pipeline = h3q.Pipeline(folder, **parts, audio_vae=files["audio_vae"], attention=attention, progress=False)
         with tempfile.TemporaryDirectory() as out:
-            pipeline.generate("A hen. " * 70, f"{out}/first.mp4", video_frames=5)
+            pipeline.generate("A hen. " * 70, f"{out}/first.mp4", video_frames=frames)
             start = time.perf_counter()
             clip = pipeline.generate("A fox. " * 70, f"{out}/second.mp4")
             stages = ", ".join(f"{name} {seconds:.1f}" for name, seconds in clip.seconds.items())

@@ -2,7 +2,8 @@
 
 python benchmarks/shortcuts.py
 
-Formats are set against BF16 weights, and the rest against the default, INT8.
+Formats are set against BF16 weights, and the rest against the default, INT8. It compares latents, since the mp4's
+own rounding would hide the smaller errors.
 """
 
 import tempfile
@@ -20,21 +21,18 @@ def main(folder):
     build_miniature(model := folder / "model", blocks=8)
     pruned = h3q.quantize(model, folder / "pruned.safetensors", prune=True, progress=False)
 
-    def clip(name, **options):
+    def latents(name, **options):
         options |= {"progress": "cache" in options}  # that counts the skipped steps
         size = {"width": 512, "height": 288, "video_frames": 39}
-        return h3q.generate("A fox.", folder / name, model=model, keep_latents=True, force=True, **size, **options).path
+        clip = h3q.generate("A fox.", folder / name, model=model, keep_latents=True, force=True, **size, **options)
+        return clip.path.with_suffix(".latents.safetensors")
 
     for reference, choices in (
-        (clip("bf16.mp4", quantize="none"), FORMATS),
-        (clip("int8.mp4"), [{"diffusion_model": pruned}, *OTHERS]),
+        (latents("bf16.mp4", quantize="none"), FORMATS),
+        (latents("int8.mp4"), [{"diffusion_model": pruned}, *OTHERS]),
     ):
         for options in choices:
-            pair = reference, clip("other.mp4", **options)
-            print(options, "|", "; ".join(h3q.compare(*pair).lines()))
-            print(
-                "    latents |", "; ".join(h3q.compare(*(x.with_suffix(".latents.safetensors") for x in pair)).lines())
-            )
+            print(options, "|", "; ".join(h3q.compare(reference, latents("other.mp4", **options)).lines()))
 
 
 if __name__ == "__main__":

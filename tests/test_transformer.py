@@ -132,7 +132,7 @@ def test_official_shards_are_regrouped(native_file, tmp_path):
 def test_large_adaln_stays_in_the_file_and_gives_the_same_bits(native_file, device, monkeypatch, caplog):
     inputs = packed_inputs(device=device)
     resident = h3q.load_transformer(native_file, device=device)
-    monkeypatch.setattr("h3q.model.load.RESIDENT_ADALN_BYTES", 0)
+    monkeypatch.setattr("h3q.model.loader.RESIDENT_ADALN_BYTES", 0)
     prepared, unprepared = (h3q.load_transformer(native_file, device=device) for _ in range(2))
     assert not any("projections" in name for name in prepared.state_dict())
     prepared.prepare([0.5, 0.999, 0.25, 0.7, 0.08])
@@ -143,7 +143,7 @@ def test_large_adaln_stays_in_the_file_and_gives_the_same_bits(native_file, devi
 
 
 def test_a_file_rewritten_after_loading_is_noticed(native_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("h3q.model.load.RESIDENT_ADALN_BYTES", 0)
+    monkeypatch.setattr("h3q.model.loader.RESIDENT_ADALN_BYTES", 0)
     path = edited(native_file, tmp_path / "copy.safetensors")
     model = h3q.load_transformer(path, device="cpu")
     path.write_bytes(bytes(path.stat().st_size + 1))
