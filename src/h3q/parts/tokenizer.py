@@ -41,7 +41,9 @@ def make_processor(tokenizer: Any) -> Any:
     return transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(size={"shortest_edge": 2**16, "longest_edge": 2**24}, **shared),
         tokenizer,
-        transformers.Qwen3VLVideoProcessor(size={"shortest_edge": 2**12, "longest_edge": 3 * 2**23}, **shared),
+        transformers.Qwen3VLVideoProcessor(
+            size={"shortest_edge": 2**12, "longest_edge": 3 * 2**23}, cap_pixels_per_frame=False, **shared
+        ),
     )
 
 

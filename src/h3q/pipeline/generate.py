@@ -216,10 +216,10 @@ class Pipeline:
         return self._models
 
     def _plan(self, models: Models, request: Request, execution: Execution, sizes: Sizes, prompts: int) -> Plan:
+        needs = models.loader.needs(self.device)  # first, since it loads Triton, which takes RAM
         if models.plan is None:
             self._room = self._find_room()
         planner = Planner(self.device, self._room, self._offload, models.video_vae, models.audio_vae)
-        needs = models.loader.needs(self.device)
         plan_for = partial(
             planner.whole, models.encoder, needs, execution, sizes=sizes, prompts=prompts, kept=self._kept
         )

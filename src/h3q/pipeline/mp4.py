@@ -47,7 +47,7 @@ def write_mp4(
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range, codec.thread_type = ColorRange.MPEG, "AUTO"
         audio = container.add_stream("aac", rate=sample_rate, layout="stereo")
-        audio.bit_rate = 192_000
+        audio.codec_context.bit_rate = 192_000
 
         samples = av.AudioFrame.from_ndarray(sound.contiguous().numpy(), format="fltp", layout="stereo")
         samples.sample_rate, samples.pts, samples.time_base = sample_rate, 0, Fraction(1, sample_rate)
