@@ -61,9 +61,10 @@ def test_kernels_fit_each_generation(capability):
         predict(real_width_model("int8", attention="int8"), packed_inputs(40, text_dim=5120))
         for kind, tile in (("vsa", 128), ("vsa-int8", 128), ("sol", 64), ("sol-int8", 64)):
             h3q.attention(*torch.empty(3, 1, 2, 200, 128).bfloat16(), kind=kind, grid=(2, 9, 9), vsa_tile=tile)
-        h3q.attention(*torch.empty(3, 1, 2, 200, 128), kind="sol")
-        for dtype, head_dim in ((torch.float32, 128), (torch.float16, 64)):
-            h3q.attention(*torch.empty(3, 1, 2, 200, head_dim, dtype=dtype), kind="int8")
+        if capability in (86, 90):  # the rarer dtypes, on the least shared memory and on Gluon
+            h3q.attention(*torch.empty(3, 1, 2, 200, 128), kind="sol")
+            for dtype, head_dim in ((torch.float32, 128), (torch.float16, 64)):
+                h3q.attention(*torch.empty(3, 1, 2, 200, head_dim, dtype=dtype), kind="int8")
         weight, x = torch.empty(5376, 14336, dtype=torch.int8), torch.empty(3, 2 * 14336, dtype=torch.float16)
         h3q.int8_linear(x, weight, torch.ones(1), x[0, :5376], input_act="swiglu")
     others = set() if capability == 90 else {"_hopper_attention8_kernel", "_hopper_matmul_kernel"}
