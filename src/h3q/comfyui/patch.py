@@ -31,6 +31,8 @@ from h3q.model.segments import packed_segments
 log = logging.getLogger(__name__)
 
 _KEY = "h3q"
+# Newer releases replay a block's allocations, so whatever outlasts one must be made outside that.
+_lasting = getattr(comfy.model_prefetch, "pause_malloc_graph", nullcontext)
 
 
 def patched(patcher: Any, shortcuts: Shortcuts, budget: float) -> Any:
@@ -95,8 +97,7 @@ def _forward(
     if context.dtype not in (torch.bfloat16, torch.float32) or (torch.is_grad_enabled() and x[0].requires_grad):
         raise H3QError(f"h3q samples in BF16 or FP32, and can't train; this is {context.dtype}. Remove the h3q node.")
     packed, pattern = _packed_layout(x, context, given.get("minimax_payload") or {}), None
-    # Newer releases replay a forward's allocations, so whatever h3q keeps must be made outside that.
-    with getattr(comfy.model_prefetch, "pause_malloc_graph", nullcontext)():
+    with _lasting():
         attention8.make_tables(packed.seq_len, model.blocks[0].attn.head_dim, device)
         if execution.router:
             pattern = execution.pattern(
@@ -127,10 +128,12 @@ class _Block:
     def __call__(self, given: dict[str, Any], original: Any) -> dict[str, Tensor]:
         comfy.ops.run_every_op()  # the interrupt button
         x, step = given["img"].contiguous(), given["transformer_options"][_KEY]
-        block, step.rows = step.blocks[self.number], step.rows or _rows(given, x)
-        if step.pattern and len(step.pattern.tile_of_row) != len(x):
-            raise H3QError("another node changes the sequence, so h3q can't tile it. Choose exact or int8 attention.")
-        index, layout = step.rows
+        if step.rows is None:
+            with _lasting():
+                step.rows = _rows(given, x)
+                if step.pattern and (len(step.pattern.tile_of_row), step.pattern.units.sizes.sum()) != (len(x), len(x)):
+                    raise H3QError("another node changes the sequence, so h3q can't tile it. Choose exact or int8.")
+        block, (index, layout) = step.blocks[self.number], step.rows
         layout = (
             replace(layout, pattern=step.pattern) if step.execution.is_sparse(self.number, step.progress) else layout
         )

@@ -48,7 +48,7 @@ def check_block(name: str, block: Any) -> None:
         if "adaln_proj" in path:
             continue
         hooked = module._forward_hooks or module._forward_pre_hooks
-        if not (home := type(module).__module__).startswith(("comfy.ops", "comfy.ldm.minimax")):
+        if not (home := type(module).__module__).startswith("comfy."):
             cause = f"is a {type(module).__name__} from {home}. Load the model with Load Diffusion Model"
         elif getattr(module.forward, "__func__", None) is not type(module).forward or hooked:
             cause = "has its forward patched by another node, such as a bypass LoRA. Remove that node"
