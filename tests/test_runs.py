@@ -92,6 +92,7 @@ def test_a_retouched_keyframe_is_encoded_again(generate, model_folder, tmp_path)
 def test_a_dry_run_reads_no_weights_and_a_refusal_says_what_fits(cli, model_folder, tmp_path, monkeypatch):
     command = "generate", "-p", "x", "--model", model_folder, "-o", tmp_path / "a.mp4", *FLAGS
     with monkeypatch.context() as patch:
+        patch.setenv("RANK", "3")  # clusters set this without torchrun
         patch.setattr(Stored, "read_into", lambda *_: pytest.fail("weights were read"))
         status, out, _ = cli(*command, "--dry-run")
         assert (status, [line.split()[0] for line in out.splitlines()]) == (0, ["text", "denoising", "decoding"])

@@ -134,7 +134,8 @@ def generate(
             force=force,
             parallel=_under_torchrun(),
         )
-        for line in result.lines() if dry_run and os.environ.get("RANK", "0") == "0" else ():
+        leads = not _under_torchrun() or os.environ["RANK"] == "0"
+        for line in result.lines() if dry_run and leads else ():
             print(printable(line))
 
 
