@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 
 from h3q.checkpoint.stored import DTYPES, OpenFile, Packing, Span, Stored
+from h3q.formats.layout import round_up
 
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_ENTRIES = 500_000  # fields, tensors and strings together; a tokenizer's vocabulary and merges are 300,000
@@ -68,7 +69,7 @@ def read_header(file: OpenFile) -> tuple[dict[str, Stored], dict[str, str]]:
     alignment = fields.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise ValueError("its alignment is impossible")
-    start = cursor.place + -cursor.place % alignment
+    start = round_up(cursor.place, alignment)
 
     tensors = {}
     for name, (stored_shape, kind, offset) in entries.items():

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from h3q.checkpoint.container import parse_object
 from h3q.checkpoint.source import CONTRACT, Checkpoint
 from h3q.errors import H3QError
+from h3q.kernels.tiles import CUBES
 
-VSA_TILES = (64, 128, 256)
+VSA_TILES = tuple(CUBES)
 _PDD_TOP = 0.999
 
 

@@ -18,6 +18,7 @@ from h3q.checkpoint.recipe import Recipe, pick_recipe
 from h3q.checkpoint.source import open_checkpoint
 from h3q.comfyui.weights import block_weights, check_block
 from h3q.errors import H3QError
+from h3q.formats.layout import round_up
 from h3q.kernels import attention8
 from h3q.kernels.attention import check_kind
 from h3q.kernels.backend import backend_for
@@ -39,7 +40,7 @@ def patched(patcher: Any, shortcuts: Shortcuts, budget: float) -> Any:
     if not isinstance(model := patcher.get_model_object("diffusion_model"), MiniMaxH3Model):
         raise H3QError(f"h3q runs MiniMax-H3, and this model is a {type(model).__name__}. Remove the h3q node.")
     gated = getattr(model.blocks[0].attn, "to_gate_compress", None) is not None
-    execution = shortcuts.for_model("this model", recipe := _recipe(patcher), budget, fuse=True, strict=False)
+    execution = shortcuts.for_model("this model", recipe := _recipe(patcher), Execution(budget), strict=False)
     check_kind(execution.attention, model.blocks[0].attn.head_dim)
     if gated and not recipe:
         raise H3QError("h3q can't tell how this FastH3 model was trained. Load it with Load Diffusion Model.")
@@ -103,6 +104,7 @@ def _forward(
             pattern = execution.pattern(
                 packed_segments(packed.position_ids.float(), packed.img_pos, packed.audio_pos), device
             )
+            _ = pattern.units, pattern.tile_of_row  # it keeps these once they are asked for
     shift = options.get("minimax_h3_sigma_shift_video", model.sigma_shift_video)
     schedule = Schedule(tuple(map(float, options.get("sample_sigmas", ()))), shift, model.sigma_shift_audio)
     options[_KEY] = _Step(model.blocks, execution, pattern, schedule.progress(float(timestep.flatten()[0]) / 1000))
@@ -115,7 +117,7 @@ def _forward(
 def _packed_layout(x: Any, context: Tensor, payload: dict[str, Any]) -> Any:
     """The one that the model is about to use, but doesn't pass to a block."""
     frames, height, width = x[0].shape[2:]
-    signature = context.shape[1], frames, height + height % 2, width + width % 2, x[1].shape[-1]
+    signature = context.shape[1], frames, round_up(height, 2), round_up(width, 2), x[1].shape[-1]
     if (layout := payload.get("layout")) is not None and layout.signature == signature:
         return layout
     return PackedLayout(*signature, keyframes=payload.get("keyframes"), refs=payload.get("refs"))
@@ -129,10 +131,10 @@ class _Block:
         comfy.ops.run_every_op()  # the interrupt button
         x, step = given["img"].contiguous(), given["transformer_options"][_KEY]
         if step.rows is None:
+            if step.pattern and len(step.pattern.tile_of_row) != len(x):
+                raise H3QError("another node changes the sequence, so h3q can't tile it. Choose exact or int8.")
             with _lasting():
                 step.rows = _rows(given, x)
-                if step.pattern and (len(step.pattern.tile_of_row), step.pattern.units.sizes.sum()) != (len(x), len(x)):
-                    raise H3QError("another node changes the sequence, so h3q can't tile it. Choose exact or int8.")
         block, (index, layout) = step.blocks[self.number], step.rows
         layout = (
             replace(layout, pattern=step.pattern) if step.execution.is_sparse(self.number, step.progress) else layout

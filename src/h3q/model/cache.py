@@ -13,14 +13,13 @@ class StepCache:
 
     def __init__(self) -> None:
         self.skipped = False  # the latest step
-        self._first: Tensor | None = None
-        self._rest: Tensor | None = None
+        self._last: tuple[Tensor, Tensor] | None = None  # the first block's and the rest's, at the last full step
         self._sigma = 0.0
 
     def begin(self, sigma: float) -> None:
         """Noise that hasn't fallen means another clip."""
         if sigma >= self._sigma:
-            self._first = self._rest = None
+            self._last = None
         self._sigma = sigma
 
     def run_(
@@ -28,12 +27,12 @@ class StepCache:
     ) -> None:
         """``agrees`` is given each row's sums of ``|change - last change|`` and of ``|last change|``."""
         change = _change(x, first)
-        self.skipped = self._first is not None and self._first.shape == x.shape and agrees(_sums(change, self._first))
-        if self.skipped and self._rest is not None:
-            x += self._rest
+        if self._last and self._last[0].shape == x.shape and agrees(_sums(change, self._last[0])):
+            self.skipped = True
+            x += self._last[1]
         else:
-            self._first = self._rest = None  # frees them, and leaves nothing half done if the step is interrupted
-            self._rest, self._first = _change(x, rest), change
+            self.skipped, self._last = False, None  # frees them, and leaves nothing half done if this is interrupted
+            self._last = change, _change(x, rest)
 
 
 def within(threshold: float, sums: Tensor, streams: Sequence[range]) -> bool:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -82,20 +82,17 @@ class Shortcuts(NamedTuple):
     sol_tau: float | None = None
     cache: float | None = None
 
-    def execution(self, budget: float, fuse: bool, trained: Vsa | None = None) -> Execution:
+    def applied_to(self, exact: Execution, trained: Vsa | None = None) -> Execution:
         """``trained`` makes VSA the default, and what 8-bit attention means."""
         kind = self.attention or ("vsa" if trained else "exact")
-        tile, sparsity = self.vsa_tile, self.sparsity
-        vsa = trained or Vsa(Vsa().tile if tile is None else tile, *(() if sparsity is None else (sparsity,) * 2))
-        execution = Execution(
-            budget, fuse, "vsa-int8" if trained and kind == "int8" else kind, vsa, cache=self.cache or 0
-        )
-        return execution if self.sol_tau is None else replace(execution, sol_tau=self.sol_tau)
+        kind = "vsa-int8" if trained and kind == "int8" else kind
+        vsa = trained or Vsa(**_given(tile=self.vsa_tile, sparsity=self.sparsity, reference_sparsity=self.sparsity))
+        return replace(exact, attention=kind, vsa=vsa, **_given(sol_tau=self.sol_tau, cache=self.cache))
 
-    def for_model(self, name: object, recipe: Recipe | None, budget: float, fuse: bool, *, strict: bool) -> Execution:
+    def for_model(self, name: object, recipe: Recipe | None, exact: Execution, *, strict: bool) -> Execution:
         """Unless ``strict``, a model that was trained sparse may be run another way, with a notice."""
         trained = recipe.vsa if recipe else None
-        execution = self.execution(budget, fuse, trained)
+        execution = self.applied_to(exact, trained)
         if execution.router != "vsa" and (self.sparsity, self.vsa_tile) != (None, None):
             raise H3QError("the sparsity and tile are for VSA. Leave them out, or choose vsa attention.")
         if execution.router != "sol" and self.sol_tau is not None:
@@ -111,3 +108,7 @@ class Shortcuts(NamedTuple):
         if execution.router == "vsa" and not trained:
             log.warning("%s wasn't trained for VSA, so expect damage; sol is meant for such models", printable(name))
         return execution
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -10,7 +10,7 @@ from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import PathLike, open_checkpoint
 from h3q.kernels.backend import pick_device
 from h3q.model.budget import DEFAULT_BUDGET
-from h3q.model.execution import Shortcuts
+from h3q.model.execution import Execution, Shortcuts
 from h3q.model.loader import Loader
 from h3q.model.memory import find_room
 from h3q.model.transformer import Transformer
@@ -66,7 +66,7 @@ def load_transformer(
     device, checkpoint = pick_device(device), open_checkpoint(path, qkv_order)
     room, recipe = find_room(device, max_vram, max_ram), pick_recipe(checkpoint, sparsity=sparsity, vsa_tile=vsa_tile)
     shortcuts = Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache)
-    execution = shortcuts.for_model(checkpoint.path, recipe, attn_chunk_budget, fuse, strict=False)
+    execution = shortcuts.for_model(checkpoint.path, recipe, Execution(attn_chunk_budget, fuse), strict=False)
     loader = Loader.plan(checkpoint, dtype, quantize, loras, unpruned)
     needs = loader.needs(device)
     residence = needs.place(room, tokens or _USUAL_TOKENS, execution, offload=offload_to_cpu)

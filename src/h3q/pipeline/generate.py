@@ -97,11 +97,9 @@ class Pipeline:
     ) -> None:
         files = {TRANSFORMER: diffusion_model, TEXT: llm, VIDEO: vae, AUDIO: audio_vae}
         self._sources = Sources(model, {kind: file for kind, file in files.items() if file}, comfy_models)
-        self._shortcuts, self._exact = (
-            Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache),
-            (attn_chunk_budget, fuse),
-        )
-        self._shortcuts.execution(*self._exact)  # refuses bad values now
+        self._shortcuts = Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache)
+        self._exact = Execution(attn_chunk_budget, fuse)
+        self._shortcuts.applied_to(self._exact)  # refuses bad values now
         self.device, self._dtype = pick_device(device), dtype
         quantize = None if quantize == "none" else quantize
         self._open_transformer = partial(open_checkpoint, qkv_order=qkv_order)
@@ -172,7 +170,7 @@ class Pipeline:
         models, state = self._open(media.task, report, fetch=not dry_run), sampler.fit_media(media, request)
         checkpoint, shortcuts = models.loader.checkpoint, self._shortcuts
         recipe = pick_recipe(checkpoint, steps, flow_shift, request.sigmas, shortcuts.sparsity, shortcuts.vsa_tile)
-        execution = shortcuts.for_model(checkpoint.path, recipe, *self._exact, strict=True)
+        execution = shortcuts.for_model(checkpoint.path, recipe, self._exact, strict=True)
         check_kind(execution.attention, checkpoint.architecture.attention_head_dim)
         schedule = settings.schedule_of(recipe, checkpoint.architecture, flow_shift)
         request, tokenizer = replace(request, **schedule), models.tokenizer

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from h3q.errors import H3QError
+from h3q.formats.layout import round_up
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +95,7 @@ def make_request(
     _check_whole("number of frames", asked, 1, MAX_FRAMES)
     _check_whole("number of steps", steps, 1, MAX_STEPS)
 
-    request = Request(width + -width % GRID, height + -height % GRID, asked + (5 - asked) % 17, steps, levels)
+    request = Request(round_up(width, GRID), round_up(height, GRID), asked + (5 - asked) % 17, steps, levels)
     if request.tokens > MAX_TOKENS:
         raise H3QError(
             f"this clip is {request.tokens:,} tokens; the limit is {MAX_TOKENS:,}. Make it smaller or shorter."
