@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 DATA = Path(__file__).parent / "data"
+COMFY_ROOT, COMFY_PYTHON = os.environ.get("H3Q_COMFY_ROOT"), os.environ.get("H3Q_COMFY_PYTHON", sys.executable)
 FLOAT_TYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 

@@ -1,7 +1,6 @@
 """The nodes, in a real ComfyUI's server on loopback. Set H3Q_COMFY_ROOT, and H3Q_COMFY_PYTHON if needed."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -15,10 +14,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from helpers import edited, error
+from helpers import COMFY_PYTHON, COMFY_ROOT, edited, error
 
 REPOSITORY = Path(__file__).parents[1]
-ROOT, PYTHON = os.environ.get("H3Q_COMFY_ROOT"), os.environ.get("H3Q_COMFY_PYTHON", sys.executable)
 MODES = {
     "cpu": ["--cpu", "--fp32-unet"],
     "cuda": [],  # ComfyUI's dynamic offloading
@@ -97,8 +95,8 @@ def allowed(comfy, result, *patches, extras="", **options):
 
 @pytest.fixture(scope="module", params=MODES)
 def comfy(request, tmp_path_factory):
-    if not ROOT or ("cuda" in request.param and not torch.cuda.is_available()):
-        pytest.skip("needs a CUDA GPU" if ROOT else "set H3Q_COMFY_ROOT to run this")
+    if not COMFY_ROOT or ("cuda" in request.param and not torch.cuda.is_available()):
+        pytest.skip("needs a CUDA GPU" if COMFY_ROOT else "set H3Q_COMFY_ROOT to run this")
     folder = tmp_path_factory.mktemp("comfyui")
     for name in ("custom_nodes", "models/diffusion_models", "models/loras", "user", "web"):
         (folder / name).mkdir(parents=True)
@@ -118,10 +116,14 @@ def comfy(request, tmp_path_factory):
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [PYTHON, "main.py", "--listen", "127.0.0.1", "--port", port, "--disable-api-nodes", *MODES[request.param]]
+    command = [COMFY_PYTHON, "main.py", "--listen", "127.0.0.1", "--port", port, "--disable-api-nodes"]
+    command += MODES[request.param]
     command += ["--base-directory", folder, "--front-end-root", folder / "web", "--database-url", "sqlite:///:memory:"]
     server, log = Server(port, folder, "cuda" in request.param), folder / "log"
-    with log.open("w") as file, subprocess.Popen(map(str, command), cwd=ROOT, stdout=file, stderr=file) as process:
+    with (
+        log.open("w") as file,
+        subprocess.Popen(map(str, command), cwd=COMFY_ROOT, stdout=file, stderr=file) as process,
+    ):
         try:
             while "To see the GUI" not in log.read_text():
                 assert process.poll() is None, log.read_text()

@@ -1,10 +1,8 @@
 """ComfyUI's single files for the text encoder and the VAEs. The first tests need H3Q_COMFY_ROOT."""
 
 import json
-import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,7 @@ import h3q
 from h3q.model.stream import Placement, Stream
 from h3q.parts import text, vae
 from h3q.parts.tokenizer import SPECIAL_TOKENS, open_tokenizer
-from helpers import decoded, edited, error, kitchen_tensors
+from helpers import COMFY_PYTHON, COMFY_ROOT, decoded, edited, error, kitchen_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 CPU = torch.device("cpu")
@@ -39,10 +37,10 @@ CONFIGS = {
 
 @pytest.fixture(scope="module")
 def comfy(tmp_path_factory):
-    if not (root := os.environ.get("H3Q_COMFY_ROOT")):
+    if not COMFY_ROOT:
         pytest.skip("set H3Q_COMFY_ROOT to run this")
     folder, script = tmp_path_factory.mktemp("comfy"), Path(__file__).with_name("parts_in_comfyui.py")
-    subprocess.run([os.environ.get("H3Q_COMFY_PYTHON", sys.executable), script, folder], cwd=root, check=True)
+    subprocess.run([COMFY_PYTHON, script, folder], cwd=COMFY_ROOT, check=True)
     for name, config in CONFIGS.items():
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(config))
