@@ -20,7 +20,7 @@ from PIL import Image
 import h3q
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from attention_cases import block_49, exact, gaussian
+from support.attention_cases import block_49, exact, gaussian
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KINDS = {"h3q": partial(h3q.attention, kind="int8")}

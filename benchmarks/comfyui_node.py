@@ -19,7 +19,7 @@ from h3q.bench.suites import our_block
 from h3q.bench.timing import race
 from h3q.bench.workload import Workload
 from h3q.comfyui.nodes import H3QModel
-from h3q.model.execution import Execution
+from h3q.models.dit.execution import ExecutionConfig
 
 BLOCKS, FRAMES, TEXT, AUDIO = 4, 32, 84, 180  # 32,700 tokens
 
@@ -47,7 +47,7 @@ def main(path):
     contenders["kitchen"] = partial(peers.kitchen_block(work, weights), x)
     for kind in ("exact", "int8"):
         contenders[f"node {kind}"] = partial(forward, H3QModel().patch(plain, kind, 2.0)[0])
-        contenders[kind] = partial(our_block(work, weights, Execution(attention=kind)), x)
+        contenders[kind] = partial(our_block(work, weights, ExecutionConfig(attention=kind)), x)
     ms = {name: result.ms for name, result in race(contenders, device, work.rounds).items()}
     theirs, expected = (ms["ComfyUI"] - ms["none"]) / BLOCKS, forward(plain)[0].float()
     for kind in ("exact", "int8"):

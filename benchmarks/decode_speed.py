@@ -11,21 +11,21 @@ from pathlib import Path
 import torch
 
 from h3q.bench.timing import race
-from h3q.model.ranks import Ranks
-from h3q.model.stream import Placement, Stream
-from h3q.parts import video_decoder
-from h3q.parts.vae import open_video_vae
+from h3q.loading.vae import open_video_vae
+from h3q.models import video_decoder
+from h3q.runtime.distributed import ParallelGroup
+from h3q.runtime.offload import LayerOffloader, Placement
 
 
 def decoder(path, latents, device):
     vae = open_video_vae(path, None, device).checked()
-    units, tiles = video_decoder.block_units(vae), video_decoder.tile_count(vae, 768, 1344)
-    blocks = Stream(units, device, Placement(len(units)))
+    units, tiles = video_decoder.block_specs(vae), video_decoder.tile_count(vae, 768, 1344)
+    blocks = LayerOffloader(units, device, Placement(len(units)))
 
     @torch.autocast("cuda", enabled=False)
     def decode(frames=124):
         clip = latents[:, :, : (frames - 5) // 17 * 5 + 2]
-        return list(video_decoder.decode_video(vae, blocks, clip, frames, tiles, Ranks()))
+        return list(video_decoder.decode_video(vae, blocks, clip, frames, tiles, ParallelGroup()))
 
     return decode
 

@@ -14,8 +14,8 @@ from h3q.bench.workload import Workload
 from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.kernels.backend import pick_device
-from h3q.model.execution import Execution
-from h3q.model.loader import Loader
+from h3q.loading.dit_loader import DitLoader
+from h3q.models.dit.execution import ExecutionConfig
 
 
 def main():
@@ -36,12 +36,12 @@ def main():
             model.prepare(inputs["timestep"])
             model(**inputs)
 
-        loader = Loader.plan(random_checkpoint(arch), quantize="int8")
-        model = timed("loading a one-block model", lambda: loader.transformer(device, Execution()))
+        loader = DitLoader.plan(random_checkpoint(arch), quantize="int8")
+        model = timed("loading a one-block model", lambda: loader.transformer(device, ExecutionConfig()))
         timed("first step", lambda: step(32700))
         timed("the same again", lambda: step(32700))
         timed("a new length", lambda: step(32768))
-        model.execution = Execution(attention="int8")
+        model.execution = ExecutionConfig(attention="int8")
         timed("first step with INT8 attention", lambda: step(32700))
         timed("a new length", lambda: step(32768))
 

@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from h3q.bench.timing import relative_error
 from h3q.formats import codec
 from h3q.formats.layout import WRITABLE, format_to_write
-from h3q.kernels.encode import Encoding, encode_torch
+from h3q.kernels.activations import Encoding, quantize_activations_torch
 from h3q.kernels.matmul import matmul_torch
-from h3q.model.linear import Linear
+from h3q.models.linear import Linear
 
 
 @torch.no_grad()
@@ -43,7 +43,10 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
             dense = codec.decode(tensors, fmt, weight.shape)
             add(format, dense, Linear(tensors, fmt, weight.shape)(x))
             if format == "fp8":
-                rows, codes = encode_torch(x, Encoding(torch.float8_e4m3fn)), codec.operand(tensors, fmt, weight.shape)
+                rows, codes = (
+                    quantize_activations_torch(x, Encoding(torch.float8_e4m3fn)),
+                    codec.operand(tensors, fmt, weight.shape),
+                )
                 add("fp8, with FP8 inputs", dense, matmul_torch(rows, codes, x.dtype))
 
     for module in model.model.layers.modules():

@@ -18,16 +18,16 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen2Tokenizer
 
 from h3q.checkpoint.architecture import BLOCK_LINEAR, Architecture
-from h3q.checkpoint.container import writing_safetensors
-from h3q.checkpoint.stored import Stored, bytes_of, dtype_name, torch_dtype
+from h3q.checkpoint.io.container import writing_safetensors
+from h3q.checkpoint.io.stored import Stored, bytes_of, dtype_name, torch_dtype
+from h3q.checkpoint.layouts.text_encoder import LANGUAGE_LINEAR
 from h3q.checkpoint.synthetic import random_checkpoint
-from h3q.checkpoint.text_encoder import LANGUAGE_LINEAR
 from h3q.formats import codec
 from h3q.formats.layout import format_to_write
 from h3q.kernels.backend import pick_device
-from h3q.parts.text import open_text_encoder
-from h3q.parts.tokenizer import FIRST_SPECIAL_ID, VISION_TOKENS
-from h3q.parts.vae import open_audio_vae, open_video_vae
+from h3q.loading.text_encoder import open_text_encoder
+from h3q.loading.tokenizer import FIRST_SPECIAL_ID, VISION_TOKENS
+from h3q.loading.vae import open_audio_vae, open_video_vae
 
 DECODER_LINEAR = re.compile(r"transformer_blocks\.\d+\.(attn\.to|ff)")
 PRUNED = Architecture(timestep_input_dim=0, time_embed_hidden_size=0, time_embed_dim=8, adaln_curve_grid=1025)

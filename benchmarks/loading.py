@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from h3q.checkpoint.source import open_checkpoint
-from h3q.model.loader import Loader
-from h3q.model.stream import Placement, Stream
+from h3q.loading.dit_loader import DitLoader
+from h3q.runtime.offload import LayerOffloader, Placement
 
 BLOCKS = 16
 
@@ -37,14 +37,14 @@ def report(name, path, size, load):
 
 def main(folder):
     path, device = folder / "transformer.safetensors", torch.zeros(1, device="cuda").device
-    loader = Loader.plan(open_checkpoint(path))
+    loader = DitLoader.plan(open_checkpoint(path))
     units = [loader.block(f"blocks.{i}", device) for i in range(BLOCKS)]
     size = sum(unit.stored_bytes for unit in units)
     command = ["dd", f"if={path}", "of=/dev/null", "bs=64M", f"count={size >> 26}", "iflag=direct", "status=none"]
     report("dd", path, size >> 26 << 26, lambda: subprocess.run(command, check=True))
-    report("to the GPU", path, size, lambda: Stream(units, device, Placement(BLOCKS)))
-    report("to pinned memory", path, size, lambda: Stream(units, device, Placement(0, BLOCKS)))
-    report("streamed through", path, size, lambda: list(Stream(units, device, Placement())))
+    report("to the GPU", path, size, lambda: LayerOffloader(units, device, Placement(BLOCKS)))
+    report("to pinned memory", path, size, lambda: LayerOffloader(units, device, Placement(0, BLOCKS)))
+    report("streamed through", path, size, lambda: list(LayerOffloader(units, device, Placement())))
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ def write_source(path, blocks):
     import torch
 
     from h3q.checkpoint.architecture import Architecture
-    from h3q.checkpoint.container import writing_safetensors
-    from h3q.checkpoint.stored import bytes_of
+    from h3q.checkpoint.io.container import writing_safetensors
+    from h3q.checkpoint.io.stored import bytes_of
     from h3q.checkpoint.synthetic import random_checkpoint
 
     pruned = {"adaln_curve_grid": 1025, "time_embed_dim": 8}

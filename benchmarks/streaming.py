@@ -21,8 +21,8 @@ from h3q.bench.suites import our_block
 from h3q.bench.timing import race
 from h3q.bench.workload import Workload
 from h3q.checkpoint.source import open_checkpoint
-from h3q.model.execution import Execution
-from h3q.model.loader import Loader
+from h3q.loading.dit_loader import DitLoader
+from h3q.models.dit.execution import ExecutionConfig
 
 GIB, TOKENS = 2**30, 32_700
 
@@ -52,13 +52,13 @@ def lora_cost(checkpoint, work):
     with tempfile.TemporaryDirectory() as folder:
         save_file(factors, lora := f"{folder}/lora.safetensors")
         plain, adapted = (
-            Loader.plan(checkpoint, loras=loras).block("blocks.0", work.device).load(work.device)
+            DitLoader.plan(checkpoint, loras=loras).block("blocks.0", work.device).load(work.device)
             for loras in ([], [lora])
         )
     x, contenders = work.normal(TOKENS, checkpoint.architecture.hidden_size), {}
     for kind in ("exact", "int8"):
         for name, weights in (("plain", plain), ("rank 128", adapted)):
-            block = our_block(work, weights, Execution(attention=kind))
+            block = our_block(work, weights, ExecutionConfig(attention=kind))
             contenders[f"{name}, {kind} attention"] = lambda block=block: block(x)
     for name, result in race(contenders, work.device, 3).items():
         print(f"one block, {name}: {result.ms:.1f} ms")

@@ -22,14 +22,14 @@ from loading import uncache
 from PIL import Image
 
 import h3q
-from h3q.pipeline.mp4 import write_mp4
-from h3q.report import Report
+from h3q.console import ConsoleReporter
+from h3q.media.write import write_mp4
 
 GIB = 2**30
 
 
 def watch_stages(peaks):
-    stage, process, rss = Report.stage, psutil.Process(), []
+    stage, process, rss = ConsoleReporter.stage, psutil.Process(), []
 
     def sample():
         while True:
@@ -44,7 +44,7 @@ def watch_stages(peaks):
             yield
         peaks[name] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), max(rss)
 
-    Report.stage = watched
+    ConsoleReporter.stage = watched
     threading.Thread(target=sample, daemon=True).start()
 
 

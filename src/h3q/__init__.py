@@ -9,31 +9,31 @@ from typing import TYPE_CHECKING, Any
 from h3q.errors import H3QError
 
 if TYPE_CHECKING:
-    from h3q.checkpoint.convert import quantize as quantize
-    from h3q.checkpoint.summary import inspect as inspect
+    from h3q.checkpoint.inspect import inspect as inspect
     from h3q.formats.int8_linear import int8_linear as int8_linear
     from h3q.kernels.attention import attention as attention
-    from h3q.model.budget import heads_per_group as heads_per_group
-    from h3q.model.load import load_transformer as load_transformer
+    from h3q.loading.transformer import load_transformer as load_transformer
+    from h3q.models.dit.budget import heads_per_group as heads_per_group
     from h3q.pipeline.decode import decode as decode
-    from h3q.pipeline.generate import Pipeline as Pipeline
-    from h3q.pipeline.generate import generate as generate
+    from h3q.pipeline.pipeline import Pipeline as Pipeline
+    from h3q.pipeline.pipeline import generate as generate
     from h3q.quality.compare import compare as compare
+    from h3q.quantization.convert import quantize as quantize
     from h3q.validation.run import validate as validate
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Pipeline": "h3q.pipeline.generate",
+    "Pipeline": "h3q.pipeline.pipeline",
     "attention": "h3q.kernels.attention",
     "compare": "h3q.quality.compare",
     "decode": "h3q.pipeline.decode",
-    "generate": "h3q.pipeline.generate",
-    "heads_per_group": "h3q.model.budget",
-    "inspect": "h3q.checkpoint.summary",
+    "generate": "h3q.pipeline.pipeline",
+    "heads_per_group": "h3q.models.dit.budget",
+    "inspect": "h3q.checkpoint.inspect",
     "int8_linear": "h3q.formats.int8_linear",
-    "load_transformer": "h3q.model.load",
-    "quantize": "h3q.checkpoint.convert",
+    "load_transformer": "h3q.loading.transformer",
+    "quantize": "h3q.quantization.convert",
     "validate": "h3q.validation.run",
 }
 

@@ -14,6 +14,11 @@ def listing(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most} more"
 
 
+def one_line(error: BaseException, most: int = 200) -> str:
+    """Describe another library's exception in one short line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:most]
+
+
 class H3QError(ValueError):
     """Bad input or a run that can't go on. The message is one line: the file, the cause and the remedy."""
 

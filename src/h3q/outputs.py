@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from h3q.console import size_text
 from h3q.errors import H3QError
-from h3q.report import size_text
 
 
 def check_output(path: Path, *, force: bool, size: int = 0, inputs: Iterable[Path] = ()) -> None:
@@ -28,7 +28,7 @@ def check_output(path: Path, *, force: bool, size: int = 0, inputs: Iterable[Pat
 
 
 @contextmanager
-def whole_file(path: Path, *, force: bool) -> Iterator[Path]:
+def atomic_write(path: Path, *, force: bool) -> Iterator[Path]:
     """Yield a ``.partial`` path beside ``path``, which takes its name only if the block ends well."""
     target = path.resolve()
     partial = target.with_name(f"{target.name[:100]}.{secrets.token_hex(4)}.partial")

@@ -5,16 +5,16 @@ from functools import partial
 
 import torch
 
-from h3q.bench.timing import Race, race
+from h3q.bench.timing import Benchmark, race
 from h3q.bench.workload import Workload
+from h3q.kernels.activations import quantize_activations
 from h3q.kernels.attention8 import int8_attention
-from h3q.kernels.encode import encode
+from h3q.kernels.elementwise import Norm, Residual
 from h3q.kernels.matmul import matmul
 from h3q.kernels.rope import NormRope, norm_rope_
-from h3q.kernels.steps import Norm, Residual
 
 
-def kernels(work: Workload) -> Iterator[Race]:
+def kernels(work: Workload) -> Iterator[Benchmark]:
     arch, w, tokens = work.architecture, work.block_weights("int8"), work.tokens
     x, (shift, scale, gate, *_) = work.normal(tokens, arch.hidden_size), work.modulation().unbind(1)
     norm, residual = (
@@ -38,12 +38,17 @@ def kernels(work: Workload) -> Iterator[Race]:
         ("fc1, SwiGLU", w.fc1, partial(matmul, swiglu=True)),
         ("fc2, gated residual", w.fc2, partial(matmul, residual=residual)),
     ):
-        run = partial(product, encode(inputs[layer], layer.encoding), layer.product(x.dtype).weight, x.dtype)
+        run = partial(
+            product, quantize_activations(inputs[layer], layer.encoding), layer.product(x.dtype).weight, x.dtype
+        )
         operations[name] = run, 2 * tokens * layer.shape[0] * layer.shape[1]
     traffic: dict[str, tuple[Callable[[], object], int]] = {
-        "norm, rotate, quantize": (partial(encode, x, w.fc1.encoding, norm=norm), 3 * x.numel()),
-        "quantize for out_proj": (partial(encode, inputs[w.out_proj], w.out_proj.encoding), 3 * q.numel()),
-        "quantize for fc2": (partial(encode, inputs[w.fc2], w.fc2.encoding), 3 * inputs[w.fc2].numel()),
+        "norm, rotate, quantize": (partial(quantize_activations, x, w.fc1.encoding, norm=norm), 3 * x.numel()),
+        "quantize for out_proj": (
+            partial(quantize_activations, inputs[w.out_proj], w.out_proj.encoding),
+            3 * q.numel(),
+        ),
+        "quantize for fc2": (partial(quantize_activations, inputs[w.fc2], w.fc2.encoding), 3 * inputs[w.fc2].numel()),
         "q/k norm, RoPE": (partial(norm_rope_, qkv, turn), 8 * q.numel()),
         "a plain copy, as the ceiling": (partial(spare.copy_, qkv), 2 * qkv.nbytes),
     }
@@ -55,4 +60,4 @@ def kernels(work: Workload) -> Iterator[Race]:
                 f"{tera:.4g} {'TOP/s' if name in operations else 'TB/s'}",
                 None,
             )
-    yield Race("Each kernel", list(results.values()))
+    yield Benchmark("Each kernel", list(results.values()))

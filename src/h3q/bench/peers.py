@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from h3q.bench.workload import Workload
 from h3q.kernels.attention import exact_attention
 from h3q.kernels.backend import backend_for
-from h3q.model.block import BlockWeights
-from h3q.model.linear import Linear
+from h3q.models.dit.block import BlockWeights
+from h3q.models.linear import Linear
 
 
 def kitchen() -> Any:

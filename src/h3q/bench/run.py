@@ -14,12 +14,12 @@ from rich.table import Table
 from h3q import __version__
 from h3q.bench import peers
 from h3q.bench.suites import SUITES
-from h3q.bench.timing import Race
+from h3q.bench.timing import Benchmark
 from h3q.bench.workload import Workload
 from h3q.checkpoint.architecture import Architecture
 from h3q.errors import H3QError
 from h3q.kernels.backend import backend_for, pick_device
-from h3q.outputs import check_output, whole_file
+from h3q.outputs import atomic_write, check_output
 
 _PACKAGES = ("torch", "triton", "triton-windows", "diffusers", "comfy-kitchen")
 _COLUMNS = {
@@ -69,11 +69,11 @@ def run_bench(
             console.print(f"{name}: left out, since it ran out of memory at {work.tokens:,} tokens")
     if json_path:
         record = {"kernels": backend.description, "versions": versions, "tokens": work.tokens, "races": races}
-        with whole_file(json_path, force=force) as partial:
+        with atomic_write(json_path, force=force) as partial:
             partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-def _record(race: Race) -> dict[str, Any]:
+def _record(race: Benchmark) -> dict[str, Any]:
     baseline = next((result.ms for result in race.results if result.name == race.baseline and result.samples_ms), None)
     results = []
     for result in race.results:
@@ -82,7 +82,7 @@ def _record(race: Race) -> dict[str, Any]:
     return asdict(race) | {"results": results}
 
 
-def _table(race: Race) -> Table:
+def _table(race: Benchmark) -> Table:
     results = _record(race)["results"]
     columns = {key: style for key, style in _COLUMNS.items() if any(result[key] is not None for result in results)}
     caption = f"error: relative L2 against {race.reference}" if race.reference else None

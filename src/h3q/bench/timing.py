@@ -27,7 +27,7 @@ class Result:
 
 
 @dataclass
-class Race:
+class Benchmark:
     title: str
     results: list[Result]
     baseline: str = ""  # the result that speed-ups are taken against

@@ -11,8 +11,8 @@ from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.kernels.rope import Rotary
 from h3q.kernels.routing import Pattern, kept_tiles
 from h3q.kernels.tiles import runs
-from h3q.model.block import BlockWeights, Layout
-from h3q.model.loader import Loader
+from h3q.loading.dit_loader import DitLoader
+from h3q.models.dit.block import AttentionMetadata, BlockWeights
 
 _FRAME = (24, 42)  # tokens in a 1344x768 frame
 
@@ -30,7 +30,7 @@ class Workload:
 
     def block_weights(self, quantize: str | None) -> BlockWeights:
         checkpoint = random_checkpoint(replace(self.architecture, num_layers=1))
-        return Loader.plan(checkpoint, quantize=quantize).block("blocks.0", self.device).load(self.device)
+        return DitLoader.plan(checkpoint, quantize=quantize).block("blocks.0", self.device).load(self.device)
 
     @property
     def segments(self) -> list[tuple[slice, int]]:
@@ -45,10 +45,10 @@ class Workload:
         row, (height, width) = torch.arange(self.tokens, device=self.device), _FRAME
         return torch.stack((row // (height * width), row // width % height, row % width), dim=1).float()
 
-    def layout(self) -> Layout:
+    def layout(self) -> AttentionMetadata:
         count = self.architecture.rope_inv_freq_len
         angles = (self.positions()[:, :, None] * 1e4 ** -(torch.arange(count, device=self.device) / count)).flatten(1)
-        return Layout(Rotary(angles.cos(), angles.sin()))
+        return AttentionMetadata(Rotary(angles.cos(), angles.sin()))
 
     def tenth(self) -> Pattern:
         """What comfy-kitchen's top-k does: runs of 64 tokens, each of which sees its best tenth."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from h3q.checkpoint.stored import Stored
+from h3q.checkpoint.io.stored import Stored
 from h3q.errors import H3QError
 from h3q.formats.layout import Shape
 

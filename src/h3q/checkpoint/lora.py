@@ -11,13 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from h3q.checkpoint import layouts
-from h3q.checkpoint.component import PREFIXES
-from h3q.checkpoint.container import parse_object, read_file
-from h3q.checkpoint.source import Checkpoint, PathLike
-from h3q.checkpoint.stored import Stored
+from h3q.checkpoint.io.container import parse_object, read_file
+from h3q.checkpoint.io.stored import Stored
+from h3q.checkpoint.kinds import PREFIXES
+from h3q.checkpoint.layouts import dit as dit_layout
+from h3q.checkpoint.source import Checkpoint
 from h3q.errors import H3QError, listing
 from h3q.formats.layout import FLOATS, Shape
+from h3q.paths import PathLike
 
 LoraSpec = PathLike | tuple[PathLike, float] | tuple[PathLike, float, float | None]
 
@@ -91,7 +92,7 @@ def read_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0, alp
 
     for module, parts in modules.items():
         bare = flattened.get(module) or next(module.removeprefix(p) for p in _PREFIXES if module.startswith(p))
-        name = layouts.native_name(f"{bare}.")[:-1]
+        name = dit_layout.native_name(f"{bare}.")[:-1]
         if name not in targets or ("down" in parts) != ("up" in parts) or parts.keys() == {"alpha"}:
             unused += [f"{module}.{role}" for role in parts]
             continue
@@ -100,9 +101,9 @@ def read_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0, alp
             down, up = parts["down"], parts["up"]
             _check_factors(lora.path, module, down, up, linears.get(layer), 3 if part else 1, arch.pruned)
             if ".ff.net.0." in f"{bare}.":
-                up = layouts.swap_halves(up)
+                up = dit_layout.swap_halves(up)
             elif peft and name.endswith(".qkv_proj"):  # DiffSynth-Studio trains on the official shards
-                up = layouts.ungroup_heads(up, arch.attention_head_dim)
+                up = dit_layout.ungroup_heads(up, arch.attention_head_dim)
             value, source = _alpha(lora.path, parts.get("alpha"), file.metadata, alpha, down.shape[0])
             first_row = "qkv".index(name[-1]) * up.shape[0] if part else 0
             lora.branches.setdefault(layer, []).append(Branch(down, up, strength * value / down.shape[0], first_row))

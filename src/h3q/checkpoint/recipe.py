@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from h3q.checkpoint.container import parse_object
+from h3q.checkpoint.io.container import parse_object
 from h3q.checkpoint.source import CONTRACT, Checkpoint
 from h3q.errors import H3QError
 from h3q.kernels.tiles import CUBES
+from h3q.spec import shift_sigma
 
 VSA_TILES = tuple(CUBES)
 _PDD_TOP = 0.999
@@ -20,11 +21,6 @@ class Vsa(NamedTuple):
     tile: int = 64
     sparsity: float = 0.9
     reference_sparsity: float = 0.9
-
-
-def shifted(time: float, shift: float) -> float:
-    """A noise level, for a time from 1 to 0. The reciprocal shift undoes it."""
-    return shift * time / (1 + (shift - 1) * time)
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class Recipe:
 
     @property
     def sigmas(self) -> tuple[float, ...]:
-        return tuple(self.noise_scale * shifted(time, self.flow_shift) for time in self.times)
+        return tuple(self.noise_scale * shift_sigma(time, self.flow_shift) for time in self.times)
 
     def __str__(self) -> str:
         sparse = f", sparsity {self.vsa.sparsity:g} on tiles of {self.vsa.tile}" if self.vsa else ""

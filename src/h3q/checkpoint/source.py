@@ -1,23 +1,22 @@
 """Opening an H3 transformer, however it is stored, under native names and row orders."""
 
 import json
-import os
 import re
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from h3q.checkpoint import layouts, text_encoder
 from h3q.checkpoint.architecture import HEADS, PATCH, SETTINGS, Architecture, detect
-from h3q.checkpoint.component import identify, transformer_prefix
-from h3q.checkpoint.container import Container, parse_object, read_container, read_json
-from h3q.checkpoint.record import QKV_ORDERS, Record, read_record
-from h3q.checkpoint.stored import Stored
+from h3q.checkpoint.io.container import Container, parse_object, read_container, read_json
+from h3q.checkpoint.io.stored import Stored
+from h3q.checkpoint.kinds import identify, transformer_prefix
+from h3q.checkpoint.layouts import dit as dit_layout
+from h3q.checkpoint.layouts import text_encoder
+from h3q.checkpoint.provenance import QKV_ORDERS, Provenance, read_provenance
 from h3q.errors import H3QError
 from h3q.formats.layout import FLOATS
-
-PathLike = str | os.PathLike[str]
+from h3q.paths import PathLike
 
 CONTRACT = "fastvideo_inference.json"  # beside a FastH3 folder, and a metadata key in a single file
 
@@ -31,7 +30,7 @@ class Checkpoint:
     container: Container = field(default_factory=Container)  # the tensors as they are stored
     layout: str = "native"  # or "official", "diffusers" or "gguf"
     prefix: str = ""
-    record: Record = field(default_factory=Record)
+    record: Provenance = field(default_factory=Provenance)
     qkv_note: str | None = None  # says what was assumed, if nothing states the order of the QKV rows
 
     @property
@@ -56,12 +55,12 @@ def open_checkpoint(path: PathLike, qkv_order: str | None = None) -> Checkpoint:
     try:
         if len(tensors) != len(container.tensors):
             raise H3QError(f"it holds some tensors both with and without the prefix {prefix}")
-        record = read_record(container.metadata)
+        record = read_provenance(container.metadata)
         order = qkv_order or record.qkv_order or ("official" if container.sharded else "native")
         if diffusers or order == "official":
             _require_float(tensors)
         if diffusers:
-            tensors = layouts.from_diffusers(tensors, folder_config)
+            tensors = dit_layout.from_diffusers(tensors, folder_config)
         metadata = _with_settings(container.metadata, folder_config)
         metadata = metadata | _contract(config_file.parent) if diffusers or container.sharded else metadata
         arch = detect(tensors, transformer_config(metadata))
@@ -73,9 +72,9 @@ def open_checkpoint(path: PathLike, qkv_order: str | None = None) -> Checkpoint:
         for key in (f"{name}.weight", f"{name}.bias"):
             if key in tensors and tensors[key].shape[:1] == shape[:1]:
                 if not diffusers and order == "official" and name.endswith(".qkv_proj"):
-                    tensors[key] = layouts.ungroup_heads(tensors[key], arch.attention_head_dim)
+                    tensors[key] = dit_layout.ungroup_heads(tensors[key], arch.attention_head_dim)
                 if diffusers and arch.pdd_steps > 1 and name in HEADS:
-                    tensors[key] = layouts.as_offsets(tensors[key], arch.pdd_steps)
+                    tensors[key] = dit_layout.as_offsets(tensors[key], arch.pdd_steps)
     note = None
     if not (diffusers or qkv_order or record.qkv_order):
         why = "grouped by head, as in the official shards" if container.sharded else "as in every published single file"
@@ -89,7 +88,7 @@ def locate(path: PathLike) -> Path:
     return next(filter(Path.is_dir, (path / "transformer", path / "transformer_ref")), path)
 
 
-def read_any_part(path: PathLike) -> Container:
+def read_any_component(path: PathLike) -> Container:
     """Of a text encoder's shards, only those that H3 reads need be there."""
     return read_container(locate(path), partial(text_encoder.is_used, vision=False), others_if_present=True)
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from h3q.checkpoint.architecture import Architecture
-from h3q.checkpoint.layouts import inverse_frequencies
+from h3q.checkpoint.io.stored import Stored, torch_dtype
+from h3q.checkpoint.layouts.dit import inverse_frequencies
 from h3q.checkpoint.source import Checkpoint
-from h3q.checkpoint.stored import Stored, torch_dtype
 
 _FP32_LAYERS = ("video_patch_proj", "audio_patch_proj", "time_embedder", "_out.", "adaln_t_table")
 

@@ -11,19 +11,19 @@ from typing import Annotated
 import typer
 
 from h3q import __version__
-from h3q.cli import checkpoints, clips, proofs
+from h3q.cli import bench, clips, demo, inspect, quantize, validate
 from h3q.errors import H3QError, printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    checkpoints.quantize,
-    checkpoints.validate,
-    checkpoints.inspect,
+    quantize.quantize,
+    validate.validate,
+    inspect.inspect,
     clips.generate,
     clips.decode,
     clips.compare,
-    proofs.demo,
-    proofs.bench,
+    demo.demo,
+    bench.bench,
 ):
     app.command()(command)
 

@@ -10,13 +10,13 @@ from typer import Argument, Option
 import h3q
 from h3q.cli import options
 from h3q.errors import H3QError, printable
-from h3q.model.budget import DEFAULT_BUDGET, check_budget
+from h3q.models.dit.budget import DEFAULT_BUDGET, check_budget
 from h3q.pipeline import request
 
 _BUDGET_ARG = "minimax_h3_attn_chunk_budget"
 _MAX_PROMPT_FILE_BYTES = 2**21
 
-_Model = Annotated[str, Option(help="A diffusers-layout folder or a hub id, for the parts not named below.")]
+_Model = Annotated[str | None, Option(help="A diffusers-layout folder or a hub id, for the parts not named below.")]
 _Vae = Annotated[Path | None, Option(help="ComfyUI's video VAE file.")]
 _AudioVae = Annotated[Path | None, Option(help="ComfyUI's audio VAE file.")]
 _ComfyModels = Annotated[Path | None, Option(help="A ComfyUI models folder, in which to find the parts.")]
@@ -32,7 +32,7 @@ def generate(
     ] = None,
     prompt_file: Annotated[list[Path] | None, Option(help="A UTF-8 file that holds one prompt. Repeatable.")] = None,
     output: _Output = Path("out.mp4"),
-    model: _Model = request.DEFAULT_MODEL,
+    model: _Model = None,
     diffusion_model: Annotated[Path | None, Option(help="A transformer checkpoint.")] = None,
     llm: Annotated[Path | None, Option(help="ComfyUI's Qwen3-VL text encoder file.")] = None,
     vae: _Vae = None,
@@ -142,7 +142,7 @@ def generate(
 def decode(
     latents: Annotated[Path, Argument(help="A .latents.safetensors file from generate.")],
     output: _Output = Path("out.mp4"),
-    model: _Model = request.DEFAULT_MODEL,
+    model: _Model = None,
     vae: _Vae = None,
     audio_vae: _AudioVae = None,
     comfy_models: _ComfyModels = None,

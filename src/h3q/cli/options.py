@@ -14,6 +14,10 @@ QkvOrder = Annotated[
 ]
 Loras = Annotated[list[str] | None, Option("--lora", metavar="FILE[:STRENGTH[:ALPHA]]", help="Repeatable.")]
 Unpruned = Annotated[Path | None, Option(help="The unpruned model, which a pruned one needs for a LoRA on AdaLN.")]
+Keep = Annotated[
+    list[str] | None,
+    Option(metavar="PATTERN", help="Block linears that stay dense, such as blocks.0 or '*.fc2'. Repeatable."),
+]
 
 _NUMBER = r":([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 

@@ -14,20 +14,20 @@ from comfy.ldm.minimax.model import MiniMaxH3Model, PackedLayout
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
+from h3q.arithmetic import round_up
 from h3q.checkpoint.recipe import Recipe, pick_recipe
 from h3q.checkpoint.source import open_checkpoint
 from h3q.comfyui.weights import block_weights, check_block
 from h3q.errors import H3QError
-from h3q.formats.layout import round_up
 from h3q.kernels import attention8
 from h3q.kernels.attention import check_kind
 from h3q.kernels.backend import backend_for
 from h3q.kernels.rope import Rotary
 from h3q.kernels.routing import Pattern
-from h3q.model.block import Layout, run_block_
-from h3q.model.execution import Execution, Shortcuts
-from h3q.model.schedule import Schedule
-from h3q.model.segments import packed_segments
+from h3q.models.dit.block import AttentionMetadata, run_block_
+from h3q.models.dit.execution import ExecutionConfig, Shortcuts
+from h3q.models.dit.pdd import Schedule
+from h3q.models.dit.segments import packed_segments
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def patched(patcher: Any, shortcuts: Shortcuts, budget: float) -> Any:
     if not isinstance(model := patcher.get_model_object("diffusion_model"), MiniMaxH3Model):
         raise H3QError(f"h3q runs MiniMax-H3, and this model is a {type(model).__name__}. Remove the h3q node.")
     gated = getattr(model.blocks[0].attn, "to_gate_compress", None) is not None
-    execution = shortcuts.for_model("this model", recipe := _recipe(patcher), Execution(budget), strict=False)
+    execution = shortcuts.for_model("this model", recipe := _recipe(patcher), ExecutionConfig(budget), strict=False)
     check_kind(execution.attention, model.blocks[0].attn.head_dim)
     if gated and not recipe:
         raise H3QError("h3q can't tell how this FastH3 model was trained. Load it with Load Diffusion Model.")
@@ -76,14 +76,14 @@ class _Step:
     """What one forward's blocks share."""
 
     blocks: Any
-    execution: Execution
+    execution: ExecutionConfig
     pattern: Pattern | None
     progress: float
-    rows: tuple[Tensor, Layout] | None = None
+    rows: tuple[Tensor, AttentionMetadata] | None = None
 
 
 def _forward(
-    execution: Execution,
+    execution: ExecutionConfig,
     executor: Any,
     x: Any,
     timestep: Tensor,
@@ -143,10 +143,10 @@ class _Block:
         return {"img": run_block_(x, block_weights(block, x), modulation, index, layout, step.execution)}
 
 
-def _rows(given: dict[str, Any], x: Tensor) -> tuple[Tensor, Layout]:
+def _rows(given: dict[str, Any], x: Tensor) -> tuple[Tensor, AttentionMetadata]:
     """Each row's entry of the modulation, which a mask gives row by row, and its rotary angles."""
     index = torch.zeros(len(x), dtype=torch.int32, device=x.device)
     for start, stop, entry in given["mod_segments"]:
         index[start:stop] = entry
     turns = given["rope_freqs"][0, :, 0].float()
-    return index, Layout(Rotary(turns[..., 0, 0].contiguous(), turns[..., 1, 0].contiguous()))
+    return index, AttentionMetadata(Rotary(turns[..., 0, 0].contiguous(), turns[..., 1, 0].contiguous()))

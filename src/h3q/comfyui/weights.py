@@ -12,9 +12,9 @@ from torch import Tensor
 
 from h3q.errors import H3QError
 from h3q.formats.layout import COMFY_NAMES, Format, Shape, parse_marker
-from h3q.kernels.encode import Encoding
-from h3q.model.block import BlockWeights
-from h3q.model.linear import Linear, Product
+from h3q.kernels.activations import Encoding
+from h3q.models.dit.block import BlockWeights
+from h3q.models.linear import Linear, PreparedLinear
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class _Borrowed(Linear):
     def encoding(self) -> Encoding | None:
         return self._fetch().encoding
 
-    def product(self, dtype: torch.dtype) -> Product:
+    def product(self, dtype: torch.dtype) -> PreparedLinear:
         return self._fetch().product(dtype)
 
 

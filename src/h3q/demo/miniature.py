@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from h3q.parts.tokenizer import SPECIAL_TOKENS, VISION_TOKENS, make_processor
+from h3q.loading.tokenizer import SPECIAL_TOKENS, VISION_TOKENS, make_processor
 
 TEXT_DIM = 32
 

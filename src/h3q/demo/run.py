@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from h3q.checkpoint.convert import quantize
+from h3q.console import ConsoleReporter
 from h3q.demo.miniature import build_miniature
 from h3q.errors import H3QError
-from h3q.pipeline.generate import generate
-from h3q.report import Report
+from h3q.pipeline.pipeline import generate
+from h3q.quantization.convert import quantize
 from h3q.validation.run import validate
 
 _MARK = ".h3q-demo"
@@ -24,7 +24,7 @@ def run_demo(out: Path) -> list[str]:
         raise H3QError(f"{out / taken[0]} exists and is not from an earlier demo. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARK).touch()
-    with Report().stage(f"building a miniature H3 in {model}"):
+    with ConsoleReporter().stage(f"building a miniature H3 in {model}"):
         build_miniature(model)
     quantize(model / "transformer", checkpoint, force=True)
     validation = validate(checkpoint, src=model / "transformer", execute=True, receipt=receipt, force=True)

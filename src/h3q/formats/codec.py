@@ -7,10 +7,10 @@ from torch import Tensor
 
 from h3q.formats import fp8, int4, int8, nvfp4
 from h3q.formats.layout import Format, Shape
+from h3q.kernels.activations import Encoding, Operand
 from h3q.kernels.backend import backend_for
-from h3q.kernels.encode import Encoding, Operand
+from h3q.kernels.elementwise import row_batches
 from h3q.kernels.rotation import rotate
-from h3q.kernels.steps import row_batches
 from h3q.kernels.unpack import Packed, unpack, unpack_torch
 
 Tensors = Mapping[str, Tensor]

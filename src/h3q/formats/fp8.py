@@ -7,8 +7,8 @@ from torch import Tensor
 
 from h3q.formats.layout import Format, Shape
 from h3q.formats.tables import byte_levels, byte_values, unswizzle
-from h3q.kernels.encode import MIN_SCALE
-from h3q.kernels.steps import divided, row_batches
+from h3q.kernels.activations import MIN_SCALE
+from h3q.kernels.elementwise import divided, row_batches
 from h3q.kernels.unpack import Packed
 
 

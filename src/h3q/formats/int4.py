@@ -7,8 +7,8 @@ from torch import Tensor
 
 from h3q.formats.layout import Format, Shape
 from h3q.formats.tables import byte_values, levels
+from h3q.kernels.elementwise import divided, pairwise_sum, row_batches
 from h3q.kernels.rotation import rotate_weight
-from h3q.kernels.steps import divided, pairwise_sum, row_batches
 from h3q.kernels.unpack import Packed
 
 # Fitted by Lloyd's method to Gaussian groups of 16 under the scale search below. Rotated weights are nearly Gaussian.

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from h3q.errors import H3QError
 from h3q.formats.layout import is_rotation_size
-from h3q.kernels.encode import MAX_WIDTH, Encoding, Operand, encode
+from h3q.kernels.activations import MAX_WIDTH, Encoding, Operand, quantize_activations
 from h3q.kernels.matmul import matmul
 
 
@@ -55,6 +55,6 @@ def int8_linear(
 
     encoding = Encoding(torch.int8, convrot_groupsize if convrot else 1)
     scale = weight_scale.to(x.device, torch.float32).reshape(-1).expand(n).contiguous()
-    rows = encode(x.reshape(-1, width), encoding, swiglu=input_act == "swiglu")
+    rows = quantize_activations(x.reshape(-1, width), encoding, swiglu=input_act == "swiglu")
     y = matmul(rows, Operand(weight, scale), x.dtype, bias=None if bias is None else bias.to(x.device))
     return y.view(*x.shape[:-1], n)

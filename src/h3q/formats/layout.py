@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from h3q.arithmetic import round_up
 from h3q.errors import H3QError
 
 MARKER = "comfy_quant"
@@ -98,10 +99,6 @@ class Format:
         if self.full_precision:
             fields["full_precision_matrix_mult"] = True
         return json.dumps(fields).encode()
-
-
-def round_up(n: int, multiple: int) -> int:
-    return n + -n % multiple
 
 
 def swizzled_shape(n: int, k: int, run: int) -> Shape:

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from h3q.formats.layout import Format, Shape, round_up
+from h3q.arithmetic import round_up
+from h3q.formats.layout import Format, Shape
 from h3q.formats.tables import byte_values, levels, swizzle, unswizzle
-from h3q.kernels.encode import MIN_SCALE
-from h3q.kernels.steps import divided, row_batches
+from h3q.kernels.activations import MIN_SCALE
+from h3q.kernels.elementwise import divided, row_batches
 from h3q.kernels.unpack import Packed
 
 _RUN = 16

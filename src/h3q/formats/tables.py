@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from h3q.formats.layout import round_up
+from h3q.arithmetic import round_up
 
 
 @cache

@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from h3q.errors import H3QError
 from h3q.kernels.attention8 import HEAD_SIZES, int8_attention
+from h3q.kernels.elementwise import chunk_slices
 from h3q.kernels.routing import Segment, sol_pattern, vsa_pattern
 from h3q.kernels.sparse import sparse_attention
-from h3q.kernels.steps import spans
 from h3q.kernels.tiles import CUBES
 
 log = logging.getLogger(__name__)
@@ -103,9 +103,9 @@ def exact_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Fixed tiles in FP32: bounded memory and the same bits for any head group, whatever back end PyTorch picks."""
     out = torch.empty_like(q)
-    for head in spans(q.shape[1], 1):
+    for head in chunk_slices(q.shape[1], 1):
         keys, values = k[:, head].float().contiguous(), v[:, head].float().contiguous()
-        for rows in spans(q.shape[2], _QUERY_TILE):
+        for rows in chunk_slices(q.shape[2], _QUERY_TILE):
             out[:, head, rows] = F.scaled_dot_product_attention(q[:, head, rows].float().contiguous(), keys, values)
     return out
 

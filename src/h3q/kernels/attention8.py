@@ -8,9 +8,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from h3q.kernels.activations import LARGEST_CODE, MIN_SCALE
 from h3q.kernels.backend import backend_for
-from h3q.kernels.encode import LARGEST_CODE, MIN_SCALE
-from h3q.kernels.steps import divided, spans
+from h3q.kernels.elementwise import chunk_slices, divided
 from h3q.kernels.tiles import Tiles, runs
 
 HEAD_SIZES = (64, 128)
@@ -102,7 +102,7 @@ def attend_head_torch(
     offset = centres[1] + divided((centred - v * v_scale).sum(0), tokens)
 
     out, log_mass = torch.empty_like(q), q.new_empty(len(q))
-    for rows in spans(len(q), max(1, 2**22 // len(v))):
+    for rows in chunk_slices(len(q), max(1, 2**22 // len(v))):
         scores = (q[rows] @ k.view(-1, head_dim).T).unflatten(1, tiles.rows.shape)
         scores *= (q_scale[rows] * score_scale(head_dim) * k_scale.T)[..., None]
         if mask:

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from h3q.kernels import steps
+from h3q.kernels import elementwise
+from h3q.kernels.activations import Operand
 from h3q.kernels.backend import backend_for
-from h3q.kernels.encode import Operand
-from h3q.kernels.steps import Residual, spans
+from h3q.kernels.elementwise import Residual, chunk_slices
 
 ROW_TILE = 256  # callers that split rows do so at multiples of this; see `_float_product`
 _EXACT_RUN = 1024  # this many INT8 products sum to at most 2**24, which FP32 holds exactly
@@ -49,16 +49,16 @@ def matmul_torch(
     out = residual.stream if residual else x.values.new_empty((len(x.values), columns), dtype=dtype)
     if addend is not None and w.scale is None:  # the sum is rounded once, so the product must stay in FP32
         w, bias = Operand(w.values.float()), None if bias is None else bias.float()
-    for rows in spans(len(out), 4 * ROW_TILE):
+    for rows in chunk_slices(len(out), 4 * ROW_TILE):
         if x.scale is None or w.scale is None:
             y = _float_product(x.values[rows].to(w.values.dtype), w.values, bias)
         else:
             y = _code_product(x.values[rows], w.values) * (x.scale[rows, None] * w.scale.flatten())
             y = y if bias is None else y + bias.float()
         y = (y if addend is None else y.float() + addend[rows]).to(dtype)
-        y = steps.swiglu(y) if swiglu else y
+        y = elementwise.swiglu(y) if swiglu else y
         if residual:
-            steps.add_gated(y, Residual(out[rows], residual.gate, residual.entry[rows]))
+            elementwise.add_gated(y, Residual(out[rows], residual.gate, residual.entry[rows]))
         else:
             out[rows] = y
     return out
@@ -69,7 +69,7 @@ def _code_product(x: Tensor, w: Tensor) -> Tensor:
     if x.dtype != torch.int8:
         return _float_product(x.float(), w.float())
     total = x.new_zeros((len(x), w.shape[:-1].numel()), dtype=torch.int32)
-    for run in spans(x.shape[1], _EXACT_RUN):
+    for run in chunk_slices(x.shape[1], _EXACT_RUN):
         total += F.linear(x[:, run].float(), w[..., run].float().flatten(0, -2)).int()
     return total.float()
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from h3q.kernels.backend import backend_for
-from h3q.kernels.steps import rms_norm, row_batches
+from h3q.kernels.elementwise import rms_norm, row_batches
 
 
 class Rotary(NamedTuple):

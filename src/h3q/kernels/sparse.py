@@ -8,8 +8,8 @@ from torch import Tensor
 
 from h3q.kernels.attention8 import attend_head_torch, kernel_for
 from h3q.kernels.backend import backend_for
+from h3q.kernels.elementwise import chunk_slices
 from h3q.kernels.routing import Pattern, route_torch
-from h3q.kernels.steps import spans
 
 
 def sparse_attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, pattern: Pattern, *, int8: bool) -> Tensor:
@@ -59,7 +59,7 @@ def sparse_attention_torch(
 def _masked(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, tile_of_row: Tensor) -> tuple[Tensor, Tensor]:
     q, v = q.contiguous(), v.float().contiguous()
     out, log_mass = torch.empty_like(q), q.new_empty(len(q))
-    for rows in spans(len(q), max(1, 2**22 // len(k))):
+    for rows in chunk_slices(len(q), max(1, 2**22 // len(k))):
         scores = (q[rows] @ k.T / math.sqrt(q.shape[1])).masked_fill_(~chosen[tile_of_row[rows]][:, tile_of_row], -1e30)
         out[rows], log_mass[rows] = scores.softmax(1) @ v, scores.logsumexp(1) * math.log2(math.e)
     return out, log_mass

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from h3q.kernels.backend import backend_for
-from h3q.kernels.steps import row_batches
+from h3q.kernels.elementwise import row_batches
 
 
 class Packed(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from h3q.checkpoint.stored import OpenFile
+from h3q.checkpoint.io.stored import OpenFile
 from h3q.errors import H3QError
 from h3q.outputs import check_output
 from h3q.pipeline.decode import check_clip_path

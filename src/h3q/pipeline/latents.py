@@ -8,10 +8,10 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
-from h3q.checkpoint.container import parse_object, read_file
+from h3q.checkpoint.io.container import parse_object, read_file
 from h3q.errors import H3QError
-from h3q.outputs import whole_file
-from h3q.pipeline.request import MAX_FRAMES, MAX_SIDE, latent_lengths
+from h3q.outputs import atomic_write
+from h3q.spec import MAX_FRAMES, MAX_SIDE, latent_lengths
 
 KEY, VERSION = "h3q_latents", 1
 SUFFIX = ".latents.safetensors"
@@ -30,7 +30,7 @@ def latents_path(clip: Path) -> Path:
 
 def save_latents(path: Path, latents: Latents, settings: dict[str, Any]) -> None:
     record = json.dumps({"version": VERSION, "steps_done": latents.steps_done, "settings": settings})
-    with whole_file(path, force=True) as partial:
+    with atomic_write(path, force=True) as partial:
         partial.write_bytes(save({"video": latents.video, "audio": latents.audio}, {KEY: record}))
 
 

@@ -6,27 +6,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from h3q.arithmetic import round_up
 from h3q.errors import H3QError
-from h3q.formats.layout import round_up
+from h3q.spec import (
+    DEFAULT_FRAMES,
+    FPS,
+    GRID,
+    MAX_FRAMES,
+    MAX_SIDE,
+    MAX_STEPS,
+    MAX_TOKENS,
+    TRAINED_FRAMES,
+    latent_lengths,
+)
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "MiniMaxAI/MiniMax-H3"
-DEFAULT_WIDTH, DEFAULT_HEIGHT, DEFAULT_FRAMES, DEFAULT_STEPS, DEFAULT_SEED = 1344, 768, 124, 50, 42
-FPS = 24
-GRID = 32
-MAX_SIDE, MAX_FRAMES, MAX_STEPS, MAX_TOKENS = 8192, 7200, 1000, 1_000_000
-_TRAINED_FRAMES = range(4 * FPS, 362 + 1)  # 4 s to 15 s, rounded up to the grid
-
-
-def latent_lengths(frames: int) -> tuple[int, int]:
-    """The video's and the audio's, for a clip of 17k+5 frames."""
-    return frames // 17 * 5 + 2, round(frames * 40 / FPS)
-
-
-def encoded_frames(frames: int) -> int:
-    """How many of a reference video's frames H3 encodes: the most that are 17k+5."""
-    return max(1, (frames - 5) // 17) * 17 + 5
+DEFAULT_STEPS, DEFAULT_SEED = 50, 42
 
 
 @dataclass(frozen=True)
@@ -104,7 +100,7 @@ def make_request(
         log.warning("%dx%d rounds up to %dx%d, multiples of %d", width, height, request.width, request.height, GRID)
     if request.frames != asked:
         log.warning("%d frames round up to %d (%.2f s), the next 17k+5", asked, request.frames, request.seconds)
-    if request.frames not in _TRAINED_FRAMES:
+    if request.frames not in TRAINED_FRAMES:
         log.warning("%.2f s is outside the 4-15 s that H3 was trained on, so quality may suffer", request.seconds)
     return request
 

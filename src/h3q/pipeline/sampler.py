@@ -14,15 +14,15 @@ from diffusers.modular_pipelines.minimax_h3 import modular_blocks_minimax_h3 as 
 from diffusers.modular_pipelines.minimax_h3.before_denoise import patchify_video_latents
 from torch import Tensor
 
-from h3q.checkpoint.recipe import shifted
 from h3q.errors import H3QError
-from h3q.model.transformer import Transformer
-from h3q.parts import vae
-from h3q.parts.part import Part
-from h3q.parts.tokenizer import make_processor
+from h3q.loading.tokenizer import make_processor
+from h3q.media.read import Media
+from h3q.models import vae
+from h3q.models.component import Component
+from h3q.models.dit.transformer import Transformer
 from h3q.pipeline.latents import Latents
-from h3q.pipeline.media import Media
-from h3q.pipeline.request import Request, encoded_frames
+from h3q.pipeline.request import Request
+from h3q.spec import encoded_frames, shift_sigma
 
 State = dict[str, Any]
 
@@ -80,7 +80,7 @@ def encode_prompt(encoder: Any, tokenizer: Any, prompt: str, state: State, devic
     return {name: result.get(name).cpu() for name in ("prompt_embeds", "text_token_tags")}
 
 
-def encode_media(video_vae: Part, audio_vae: Part, state: State, device: torch.device) -> State:
+def encode_media(video_vae: Component, audio_vae: Component, state: State, device: torch.device) -> State:
     references = state.get("normalized_references") or ()
     videos = [np.array(picture)[None] for picture in state.get("keyframes") or ()]
     for reference in references:
@@ -99,8 +99,8 @@ def encode_media(video_vae: Part, audio_vae: Part, state: State, device: torch.d
 class Denoiser:
     transformer: Transformer
     source: Path  # named if a step fails
-    video_vae: Part  # these two give only their dimensions
-    audio_vae: Part
+    video_vae: Component  # these two give only their dimensions
+    audio_vae: Component
 
     @torch.no_grad()
     def steps(self, task: str, request: Request, state: State, start: Latents | None) -> Iterator[Latents | None]:
@@ -157,5 +157,5 @@ def _schedulers(request: Request) -> dict[str, Any]:
         # Each stream steps over its own exact interval: the video's levels are unshifted, then shifted for audio.
         scale, shift = request.noise_scale, request.audio_shift / request.flow_shift
         video.levels = request.sigmas
-        audio.levels = tuple(scale * shifted(sigma / scale, shift) for sigma in request.sigmas)
+        audio.levels = tuple(scale * shift_sigma(sigma / scale, shift) for sigma in request.sigmas)
     return {"scheduler": video, "audio_scheduler": audio}

@@ -7,14 +7,14 @@ import torch
 from h3q import __version__
 from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.recipe import Recipe
+from h3q.console import ConsoleReporter
 from h3q.errors import H3QError
 from h3q.kernels.backend import backend_for
-from h3q.model.execution import Execution
-from h3q.model.ranks import Ranks
+from h3q.models.dit.execution import ExecutionConfig
 from h3q.pipeline.jobs import fingerprint
-from h3q.pipeline.models import Models
+from h3q.pipeline.model_cache import Models
 from h3q.pipeline.request import Request
-from h3q.report import Report
+from h3q.runtime.distributed import ParallelGroup
 
 
 def schedule_of(recipe: Recipe | None, arch: Architecture, flow_shift: float | None) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def schedule_of(recipe: Recipe | None, arch: Architecture, flow_shift: float | N
     return {name: getattr(recipe, name) for name in ("steps", "sigmas", "flow_shift", "audio_shift", "noise_scale")}
 
 
-def shared_settings(models: Models, execution: Execution, device: torch.device) -> dict[str, Any]:
+def shared_settings(models: Models, execution: ExecutionConfig, device: torch.device) -> dict[str, Any]:
     """Files are named without their folders, since this goes into the mp4."""
     loader, checkpoint = models.loader, models.loader.checkpoint
     encoders = () if models.task == "t2va" else (models.video_vae, models.audio_vae)
@@ -41,14 +41,16 @@ def shared_settings(models: Models, execution: Execution, device: torch.device) 
     }
 
 
-def check_agreement(ranks: Ranks, settings: dict[str, Any]) -> None:
+def check_agreement(ranks: ParallelGroup, settings: dict[str, Any]) -> None:
     """Ranks may have different cards, but nothing else."""
-    leaders = ranks.everyones(settings)[0]
+    leaders = ranks.all_gather_object(settings)[0]
     if changed := [name for name in settings if name != "kernels" and settings[name] != leaders[name]]:
         raise H3QError(f"it has another {changed[0]} than rank 0. Give every rank the same files and command.")
 
 
-def announce(report: Report, models: Models, request: Request, execution: Execution, device: torch.device) -> None:
+def announce(
+    report: ConsoleReporter, models: Models, request: Request, execution: ExecutionConfig, device: torch.device
+) -> None:
     if backend_for(device).triton:  # the slow path announces itself
         report.say(f"kernels: {backend_for(device).description}")
     if note := models.loader.checkpoint.qkv_note:

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from h3q.model.ranks import Ranks
-from h3q.model.stream import Stream
-from h3q.parts import text
+from h3q.console import ConsoleReporter
+from h3q.models import text_encoder
 from h3q.pipeline import sampler
 from h3q.pipeline.decode import Decoder
 from h3q.pipeline.jobs import Job
 from h3q.pipeline.latents import latents_path
-from h3q.pipeline.models import Models
-from h3q.pipeline.plan import Plan
+from h3q.pipeline.model_cache import Models
+from h3q.pipeline.planner import Plan
 from h3q.pipeline.sampler import State
 from h3q.pipeline.turns import turn
-from h3q.report import Report
+from h3q.runtime.distributed import ParallelGroup
+from h3q.runtime.offload import LayerOffloader
 
 _REMEMBERED_PROMPTS = 16
 
@@ -26,9 +26,9 @@ class Stages:
     models: Models
     plan: Plan
     device: torch.device
-    report: Report
+    report: ConsoleReporter
     kept: bool  # whether parts stay loaded after their stage
-    ranks: Ranks
+    ranks: ParallelGroup
 
     def begin(self) -> None:
         """Free what was loaded under a plan that placed it elsewhere."""
@@ -47,8 +47,10 @@ class Stages:
             for prompt, key in keys.items():
                 if key not in encoded:
                     if models.text_layers is None:
-                        models.text_layers = Stream(text.layer_units(models.encoder), device, self.plan.text)
-                    with text.running(models.encoder, models.text_layers) as encoder:
+                        models.text_layers = LayerOffloader(
+                            text_encoder.layer_specs(models.encoder), device, self.plan.text
+                        )
+                    with text_encoder.running(models.encoder, models.text_layers) as encoder:
                         encoded[key] = sampler.encode_prompt(encoder, models.tokenizer, prompt, state, device)
             if not self.kept:
                 models.drop_text()
@@ -72,7 +74,7 @@ class Stages:
             for job in jobs:
                 for latents in denoiser.steps(models.task, job.request, states[job.request.prompt], job.latents):
                     if latents:
-                        job.advance(latents, save=self.ranks.leads)
+                        job.advance(latents, save=self.ranks.is_main)
                     skipped += models.transformer.cache.skipped
                     advance(1)
             if plan.execution.cache:
@@ -90,7 +92,7 @@ class Stages:
             for job in jobs:
                 assert job.latents is not None and job.settings is not None
                 models.decoder.write(job.path, job.latents, job.settings, force=force)
-                if self.ranks.leads and not keep_latents:
+                if self.ranks.is_main and not keep_latents:
                     latents_path(job.path).unlink()
                 self.report.say(f"wrote {job.path}, seed {job.request.seed}")
             models.decoder = models.decoder if self.kept else None

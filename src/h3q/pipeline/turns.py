@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import torch
 
+from h3q.console import ConsoleReporter
 from h3q.errors import H3QError
-from h3q.report import Report
 
 
 @contextmanager
-def turn(report: Report, name: str, device: torch.device) -> Iterator[None]:
+def turn(report: ConsoleReporter, name: str, device: torch.device) -> Iterator[None]:
     """Timed, and leaving the allocator's cache empty for the next."""
     with report.stage(name):
         try:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from h3q.errors import H3QError
+from h3q.media.container import opened
 from h3q.pipeline.latents import load_latents
-from h3q.pipeline.mp4 import opened
-from h3q.pipeline.request import MAX_SIDE
+from h3q.spec import MAX_SIDE
 
 MAX_SAMPLES = 2**28  # in all channels: 46 minutes of stereo at 48 kHz
 

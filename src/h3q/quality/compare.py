@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from h3q.checkpoint.source import PathLike
 from h3q.errors import H3QError
-from h3q.outputs import check_output, whole_file
+from h3q.outputs import atomic_write, check_output
+from h3q.paths import PathLike
 from h3q.quality import metrics
 from h3q.quality.clips import Signal, read_signal
 from h3q.quality.picture import draw
@@ -76,7 +76,7 @@ def compare(a: PathLike, b: PathLike, *, picture: PathLike | None = None, force:
     if picture:
         parts = (sound.tensor_split(len(psnrs), dim=1) for sound in sounds)
         snrs = [metrics.snr(x, y) for x, y in zip(*parts, strict=True)] if sounds[0].numel() else []
-        with whole_file(picture, force=force) as partial:
+        with atomic_write(picture, force=force) as partial:
             draw(first, second, shown, psnrs, snrs).save(partial, "PNG")
     audio = None if not sounds[0].numel() else math.inf if torch.equal(*sounds) else metrics.snr(*sounds)
     return Comparison(math.inf if same else fmean(psnrs), math.inf if same else lowest, fmean(ssims), audio, psnrs)

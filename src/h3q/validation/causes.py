@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from h3q.checkpoint import layouts
-from h3q.checkpoint.stored import Stored
-from h3q.checkpoint.survey import Layer
+from h3q.checkpoint.inventory import Layer
+from h3q.checkpoint.io.stored import Stored
+from h3q.checkpoint.layouts import dit as dit_layout
 from h3q.errors import listing
 from h3q.formats import codec
 from h3q.formats.layout import is_rotation_size
@@ -20,13 +20,15 @@ def row_orders(layer: str, weight: Stored, head_dim: int) -> dict[str, Stored]:
     """The source's weight in each wrong row order, by the cause."""
     if layer.endswith(".qkv_proj"):
         return {
-            "wrong QKV order; its rows are grouped by head, as in the official shards": layouts.group_heads(
+            "wrong QKV order; its rows are grouped by head, as in the official shards": dit_layout.group_heads(
                 weight, head_dim
             ),
-            "wrong QKV order, here or in the source; see --qkv-order": layouts.ungroup_heads(weight, head_dim),
+            "wrong QKV order, here or in the source; see --qkv-order": dit_layout.ungroup_heads(weight, head_dim),
         }
     return (
-        {"its fc1 halves, gate and value, are swapped": layouts.swap_halves(weight)} if layer.endswith(".fc1") else {}
+        {"its fc1 halves, gate and value, are swapped": dit_layout.swap_halves(weight)}
+        if layer.endswith(".fc1")
+        else {}
     )
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from h3q.checkpoint.inventory import Finding
+from h3q.checkpoint.io.stored import DTYPES
 from h3q.checkpoint.source import Checkpoint
-from h3q.checkpoint.stored import DTYPES
-from h3q.checkpoint.survey import Finding
 from h3q.errors import listing
 
 _NAME = "ComfyUI"

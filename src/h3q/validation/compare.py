@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from h3q.checkpoint import prune
-from h3q.checkpoint.convert import MAX_PRUNING_ERROR
+from h3q.checkpoint import time_curve
+from h3q.checkpoint.inventory import Finding, Layer
+from h3q.checkpoint.io.stored import Stored
 from h3q.checkpoint.source import Checkpoint
-from h3q.checkpoint.stored import Stored
-from h3q.checkpoint.survey import Finding, Layer
 from h3q.formats import codec
+from h3q.kernels.elementwise import row_batches
 from h3q.kernels.rotation import rotate_weight
-from h3q.kernels.steps import row_batches
+from h3q.quantization import prune
+from h3q.quantization.convert import MAX_PRUNING_ERROR
 from h3q.validation.causes import UNSWIZZLED, likely_cause, row_list, row_orders, swizzled_rows, wrong_scale
 from h3q.validation.receipt import Weights
 from h3q.validation.tolerance import LAYER_LIMIT, ROW_LIMIT, expected_error
@@ -106,8 +107,8 @@ def compare_pruned(checkpoint: Checkpoint, source: Checkpoint, layer: str) -> Me
     """Tables from different SVDs share no values, so the modulations that they give are compared."""
 
     def modulation(tensors: Mapping[str, Stored]) -> Tensor:
-        inputs = prune.curve(tensors, torch.tensor(prune.PROBES))
-        return prune.project(tensors[f"{layer}.weight"], inputs) + tensors[f"{layer}.bias"].load()[:, None]
+        inputs = time_curve.curve(tensors, torch.tensor(prune.PROBES))
+        return time_curve.project(tensors[f"{layer}.weight"], inputs) + tensors[f"{layer}.bias"].load()[:, None]
 
     exact = modulation(source.tensors)
     errors, sizes = (modulation(checkpoint.tensors) - exact).norm(dim=1), exact.norm(dim=1)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from h3q.checkpoint.survey import Finding, Layer
+from h3q.checkpoint.inventory import Finding, Layer
 from h3q.formats import codec
+from h3q.kernels.elementwise import row_batches
 from h3q.kernels.rotation import rotate
-from h3q.kernels.steps import row_batches
-from h3q.model.linear import Linear
+from h3q.models.linear import Linear
 
 _TOKENS = 32
 # About twice what rounding Gaussian BF16 activations costs in each type.

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from h3q import __version__
-from h3q.checkpoint.container import Container, read_json
-from h3q.checkpoint.stored import OpenFile, Span, Stored
+from h3q.checkpoint.io.container import Container, read_json
+from h3q.checkpoint.io.stored import OpenFile, Span, Stored
+from h3q.console import ConsoleReporter
 from h3q.errors import H3QError
-from h3q.outputs import check_output, whole_file
-from h3q.report import Report
+from h3q.outputs import atomic_write, check_output
 
 SCHEMA = "h3q-validation-v1"
 
@@ -93,7 +93,7 @@ class Validation:
         }
 
     def write(self, path: Path) -> None:
-        with whole_file(path, force=True) as partial:
+        with atomic_write(path, force=True) as partial:
             partial.write_text(json.dumps(self.as_receipt(), indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
@@ -104,7 +104,7 @@ def check_receipt_path(path: Path, inputs: list[Path], *, force: bool) -> None:
     check_output(path, force=force, inputs=inputs)
 
 
-def file_entry(checkpoint: Weights, report: Report, *, hashed: bool) -> dict[str, Any]:
+def file_entry(checkpoint: Weights, report: ConsoleReporter, *, hashed: bool) -> dict[str, Any]:
     """The hash of shards is that of their bytes end to end, in the order of their names."""
     digest = hashlib.sha256()
     if hashed:

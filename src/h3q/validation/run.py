@@ -8,15 +8,16 @@ from pathlib import Path
 import torch
 
 from h3q.checkpoint.architecture import BLOCK_LINEAR
-from h3q.checkpoint.component import OTHER_PARTS, TRANSFORMER, identify
-from h3q.checkpoint.hosts import host_support
-from h3q.checkpoint.record import matching
-from h3q.checkpoint.source import Checkpoint, PathLike, locate, open_checkpoint, read_any_part
-from h3q.checkpoint.survey import Finding, Survey, survey
+from h3q.checkpoint.compatibility import compatibility
+from h3q.checkpoint.inventory import Finding, TensorInventory, take_inventory
+from h3q.checkpoint.kinds import OTHER_COMPONENTS, TRANSFORMER, identify
+from h3q.checkpoint.provenance import matching
+from h3q.checkpoint.source import Checkpoint, locate, open_checkpoint, read_any_component
+from h3q.console import ConsoleReporter
 from h3q.errors import H3QError
 from h3q.formats.layout import COMFY_NAMES
 from h3q.kernels.backend import pick_device
-from h3q.report import Report
+from h3q.paths import PathLike
 from h3q.validation import structure
 from h3q.validation.comfy import check_in_comfyui
 from h3q.validation.receipt import Validation, Weights, check_receipt_path, file_entry
@@ -62,7 +63,7 @@ def validate(
         raise H3QError(f"'{format}' is not a format. Choose from {', '.join(COMFY_NAMES)}, gguf.")
     if sha256 is not None and not re.fullmatch(r"[0-9a-f]{64}", sha256 := sha256.strip().lower()):
         raise H3QError("--sha256 is not 64 hexadecimal digits. Copy the whole hash from the download page.")
-    result, report = Validation(Path(dst).expanduser(), format), Report(progress)
+    result, report = Validation(Path(dst).expanduser(), format), ConsoleReporter(progress)
     receipt = Path(receipt).expanduser() if receipt else None
     if receipt:
         check_receipt_path(receipt, [Path(path).expanduser() for path in (dst, src) if path], force=force)
@@ -98,7 +99,7 @@ def validate(
     if isinstance(checkpoint, Checkpoint):
         result.loads_in = {
             host: answer + "; but it has the faults above" * bool(findings and answer.startswith("yes"))
-            for host, answer in host_support(checkpoint, found).items()
+            for host, answer in compatibility(checkpoint, found).items()
         }
         note = (source if isinstance(source, Checkpoint) else checkpoint).qkv_note
         result.warnings += [*structure.cautions(found), *filter(None, [note])]
@@ -122,17 +123,17 @@ def validate(
 
 
 def _kind(path: PathLike) -> str:
-    kind = identify(read_any_part(path).tensors)
-    return kind if kind in OTHER_PARTS else TRANSFORMER
+    kind = identify(read_any_component(path).tensors)
+    return kind if kind in OTHER_COMPONENTS else TRANSFORMER
 
 
-def _open(path: PathLike, kind: str, qkv_order: str | None, model: PathLike | None) -> tuple[Weights, Survey]:
+def _open(path: PathLike, kind: str, qkv_order: str | None, model: PathLike | None) -> tuple[Weights, TensorInventory]:
     if kind == TRANSFORMER:
-        return (checkpoint := open_checkpoint(path, qkv_order)), survey(checkpoint)
-    from h3q.parts.any_part import open_part  # it imports diffusers, which takes seconds
+        return (checkpoint := open_checkpoint(path, qkv_order)), take_inventory(checkpoint)
+    from h3q.loading.any_component import open_component  # it imports diffusers, which takes seconds
 
-    part = open_part(locate(path), kind, Path(model).expanduser() if model else None)
-    return part, part.survey
+    part = open_component(locate(path), kind, Path(model).expanduser() if model else None)
+    return part, part.inventory
 
 
 def _open_source(src: PathLike, kind: str, qkv_order: str | None, model: PathLike | None) -> Weights:
@@ -145,7 +146,7 @@ def _open_source(src: PathLike, kind: str, qkv_order: str | None, model: PathLik
 
 
 def _check_structure(
-    checkpoint: Checkpoint, found: Survey, format: str | None, keep: Sequence[str], result: Validation
+    checkpoint: Checkpoint, found: TensorInventory, format: str | None, keep: Sequence[str], result: Validation
 ) -> Iterator[Finding]:
     kept = {*checkpoint.record.kept, *matching(filter(BLOCK_LINEAR.fullmatch, checkpoint.architecture.linears()), keep)}
     expected = structure.expected_quantized(checkpoint, found, kept) if result.format != "float" else set()

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from h3q.checkpoint.stored import Stored
-from h3q.checkpoint.survey import Finding, Layer
+from h3q.checkpoint.inventory import Finding, Layer
+from h3q.checkpoint.io.stored import Stored
 from h3q.formats import codec
-from h3q.kernels.steps import row_batches
+from h3q.kernels.elementwise import row_batches
 from h3q.kernels.unpack import unpack_torch
 
 HOLE_BYTES = 1024  # real weights never hold this many zero bytes in a row by chance

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from h3q.checkpoint.architecture import BLOCK_LINEAR
+from h3q.checkpoint.inventory import Finding, TensorInventory
 from h3q.checkpoint.source import Checkpoint
-from h3q.checkpoint.survey import Finding, Survey
 from h3q.errors import listing
 from h3q.formats.layout import has_large_inputs
 
@@ -13,19 +13,19 @@ from h3q.formats.layout import has_large_inputs
 _OPTIONAL_SETS = (re.compile(r"blocks\.\d+\.adaln_proj\.linear"), re.compile(r"token_refiner\.blocks\..*"))
 
 
-def expected_quantized(checkpoint: Checkpoint, survey: Survey, kept: set[str]) -> set[str]:
+def expected_quantized(checkpoint: Checkpoint, inventory: TensorInventory, kept: set[str]) -> set[str]:
     linears = checkpoint.architecture.linears()
     expected = {name for name in linears if BLOCK_LINEAR.fullmatch(name)} - kept
     for pattern in _OPTIONAL_SETS:
         members = {name for name in linears if pattern.fullmatch(name)}
-        if 2 * len(members & survey.quantized.keys()) > len(members):
+        if 2 * len(members & inventory.quantized.keys()) > len(members):
             expected |= members
     return expected
 
 
-def check_layer_set(survey: Survey, expected: set[str] | None, format: str | None) -> Iterator[Finding]:
+def check_layer_set(inventory: TensorInventory, expected: set[str] | None, format: str | None) -> Iterator[Finding]:
     """``expected`` is None where any layers may be quantized."""
-    for name, layer in survey.layers.items():
+    for name, layer in inventory.layers.items():
         if expected is not None and name in expected and not layer.format:
             yield Finding(name, "is dense, but should be quantized; pass --keep if that is meant")
         elif expected is not None and name not in expected and layer.format:
@@ -44,11 +44,11 @@ def check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
             yield Finding("config", f"gives {name} as {str(stated[name])[:40]}, but the tensors say {value}")
 
 
-def cautions(survey: Survey) -> Iterator[str]:
+def cautions(inventory: TensorInventory) -> Iterator[str]:
     """What runs well in h3q, but not everywhere."""
     clipped, flat = [], []
-    for name, fmt in survey.quantized.items():
-        tensors = survey.layers[name].tensors
+    for name, fmt in inventory.quantized.items():
+        tensors = inventory.layers[name].tensors
         if fmt.name == "fp8" and has_large_inputs(name) and not fmt.full_precision and "input_scale" not in tensors:
             clipped.append(name)
         if fmt.name == "int8" and len(tensors["weight_scale"].shape) == 1 and tensors["weight_scale"].count > 1:

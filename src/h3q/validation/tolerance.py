@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from h3q.checkpoint.survey import Layer
+from h3q.checkpoint.inventory import Layer
 
 # Multiples of the expected error. Rounding in BF16 costs up to 1.15, and stochastic or learned rounding about 1.4.
 LAYER_LIMIT, ROW_LIMIT = 1.75, 3.0

@@ -4,10 +4,10 @@ import math
 
 import torch
 
+from h3q.checkpoint.inventory import Finding, Layer, TensorInventory
 from h3q.checkpoint.source import Checkpoint
-from h3q.checkpoint.survey import Finding, Layer, Survey
+from h3q.console import ConsoleReporter
 from h3q.formats.layout import FLOATS
-from h3q.report import Report
 from h3q.validation import compare, scan
 from h3q.validation.execute import execute as execute_layer
 from h3q.validation.receipt import Validation, Weights
@@ -17,17 +17,17 @@ def _is_pruned(weights: Weights) -> bool:
     return isinstance(weights, Checkpoint) and weights.architecture.pruned
 
 
-def _others(part: Weights, found: Survey) -> list[str]:
+def _others(part: Weights, found: TensorInventory) -> list[str]:
     return [name for name in part.tensors if name.endswith(".bias") or name.rpartition(".")[0] not in found.layers]
 
 
 def check_values(
     checkpoint: Weights,
-    found: Survey,
+    found: TensorInventory,
     source: Weights | None,
     device: torch.device | None,
     result: Validation,
-    report: Report,
+    report: ConsoleReporter,
 ) -> list[Finding]:
     findings: list[Finding] = []
     faulty = {finding.name for finding in found.findings}

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from h3q.kernels import attention8
-from h3q.kernels.triton import steps
+from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.attention8_inputs import Inputs
 from h3q.kernels.triton.launch import launch
 from h3q.kernels.triton.routing import Lists
@@ -69,7 +69,7 @@ def _add_tile(state: tl.tuple, given: tl.tuple, k_scale_ptr: tl.tensor, tile: tl
     if k_scale_ptr is None:
         total = tl.dot(weights.to(v.dtype), v, total * factor[:, None], input_precision="ieee")
     else:
-        part = tl.dot(in_stored_order(steps.round_to_int8(tl.minimum(weights, _TOP_WEIGHT))), v)
+        part = tl.dot(in_stored_order(elementwise.round_to_int8(tl.minimum(weights, _TOP_WEIGHT))), v)
         total = tl.fma(total, factor[:, None], part.to(tl.float32))
     return total, mass, top, level
 

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from h3q.kernels.activations import LARGEST_CODE, MIN_SCALE
 from h3q.kernels.attention8 import rotation, score_scale
-from h3q.kernels.encode import LARGEST_CODE, MIN_SCALE
-from h3q.kernels.steps import divided, pairwise_sum
+from h3q.kernels.elementwise import divided, pairwise_sum
 from h3q.kernels.tiles import Tiles
-from h3q.kernels.triton import steps
+from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import launch, unit_stride
 from h3q.kernels.triton.summaries import Summary, place
 
@@ -109,15 +109,15 @@ def _rotate_kernel(
             y = tl.dot((x.to(tl.float32) - x.to(tl.bfloat16).to(tl.float32)).to(tl.bfloat16), matrix, y)
         if centre_ptr is not None:
             y -= tl.load(centre_ptr + (batch * heads + head) * DIM + channel)[None, :]
-            largest = steps.largest(steps.largest(y, 1), 0)
+            largest = elementwise.largest(elementwise.largest(y, 1), 0)
             scale = tl.maximum(largest / 127, _MIN_SCALE, propagate_nan=tl.PropagateNan.ALL)
             tl.store(scale_ptr + number, scale)
             y *= 1 / scale
         else:
-            scale = tl.maximum(steps.largest(y, 1) / 127, _MIN_SCALE, propagate_nan=tl.PropagateNan.ALL)
+            scale = tl.maximum(elementwise.largest(y, 1) / 127, _MIN_SCALE, propagate_nan=tl.PropagateNan.ALL)
             tl.store(scale_ptr + number * TILE + slot, scale * FACTOR)
             y *= (1 / scale)[:, None]
-        tl.store(codes_ptr + number * TILE * DIM + slot[:, None] * DIM + channel[None, :], steps.round_to_int8(y))
+        tl.store(codes_ptr + number * TILE * DIM + slot[:, None] * DIM + channel[None, :], elementwise.round_to_int8(y))
 
 
 @triton.jit(do_not_specialize=["count", "heads"])
@@ -146,6 +146,6 @@ def _values_kernel(
     centre = tl.load(centre_ptr + (batch * heads + head) * DIM + channel)
     scale = tl.load(scale_ptr + (batch * heads + head) * DIM + channel)
     v = tl.where(real, (v.to(tl.float32) - centre[None, :]) * (1 / scale)[None, :], 0.0)
-    codes = steps.round_to_int8(v) if codes_ptr.dtype.element_ty == tl.int8 else v.to(codes_ptr.dtype.element_ty)
+    codes = elementwise.round_to_int8(v) if codes_ptr.dtype.element_ty == tl.int8 else v.to(codes_ptr.dtype.element_ty)
     tl.store(lost_ptr + number * DIM + channel, tl.sum(v - codes.to(tl.float32), 0) * scale)
     tl.store(codes_ptr + number * TILE * DIM + channel[None, :] * TILE + key[:, None], codes)

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from h3q.kernels.triton import hopper, steps
+from h3q.kernels.triton import elementwise, hopper
 from h3q.kernels.triton.launch import launch
 from h3q.kernels.triton.matmul_tile import Epilogue, place, scaled, store
 
@@ -167,7 +167,7 @@ def _multiply(
             if SWIGLU and half == 0:
                 gate = y
             else:
-                y = gl.convert_layout(steps.swiglu(gate, y) if SWIGLU else y, STORED)
+                y = gl.convert_layout(elementwise.swiglu(gate, y) if SWIGLU else y, STORED)
                 rows, columns = _indices(first_row, first, STORED)
                 store(y, target, rows, 0 if SWIGLU else part, columns, m, end)
 

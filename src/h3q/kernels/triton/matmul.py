@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from h3q.kernels.activations import Operand
 from h3q.kernels.backend import backend_for
-from h3q.kernels.encode import Operand
-from h3q.kernels.steps import Residual
-from h3q.kernels.triton import steps
+from h3q.kernels.elementwise import Residual
+from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import launch
 from h3q.kernels.triton.matmul_tile import Epilogue, place, scaled, store
 
@@ -116,4 +116,4 @@ def _matmul_kernel(
         if SWIGLU and half == 0:
             gate = y
         else:
-            store(steps.swiglu(gate, y) if SWIGLU else y, target, rows, part, columns, m, n)
+            store(elementwise.swiglu(gate, y) if SWIGLU else y, target, rows, part, columns, m, n)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from h3q.kernels.rope import NormRope
-from h3q.kernels.triton import steps
+from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import launch
 
 _HEADS = 8
@@ -69,7 +69,7 @@ def _norm_rope(
     partner = tl.max_contiguous(tl.multiple_of(tl.where(first, channel + PAIRS, channel - PAIRS), RUN), RUN)
     pair = tl.max_contiguous(tl.multiple_of(tl.where(first, channel, channel - PAIRS), RUN), RUN)
     x = tl.load(head_ptr + channel, channel < DIM, 0.0).to(tl.float32)
-    inverse = steps.inverse_rms(tl.reshape(x, (SIZE // BLOCK, BLOCK)), eps, DIM)
+    inverse = elementwise.inverse_rms(tl.reshape(x, (SIZE // BLOCK, BLOCK)), eps, DIM)
     inverse = tl.reshape(tl.broadcast_to(inverse, (SIZE // BLOCK, BLOCK)), (SIZE,))
     x = x * inverse * tl.load(weight_ptr + channel, channel < DIM).to(tl.float32)
     other = tl.load(head_ptr + partner, turns).to(tl.float32) * inverse

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from h3q.kernels.attention8 import rotation
 from h3q.kernels.tiles import Tiles
-from h3q.kernels.triton import steps
+from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import launch, unit_stride
 
 
@@ -131,4 +131,4 @@ def _centres_kernel(
     tl.store(k_rotated_ptr + head * DIM + channel, tl.sum(k_centre[:, None] * matrix, 0))
     tl.store(k_variance_ptr + head * DIM + channel, tl.sum(squares, 0) / count)
     tl.store(v_centre_ptr + head * DIM + channel, v_centre)
-    tl.store(v_reach_ptr + head * DIM + channel, steps.largest(reach, 0))
+    tl.store(v_reach_ptr + head * DIM + channel, elementwise.largest(reach, 0))

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from h3q.kernels.triton import steps
+from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import launch, unit_stride
 from h3q.kernels.unpack import Packed
 
@@ -56,5 +56,5 @@ def _unpack_kernel(
     if column_scale_ptr is not None:
         values *= tl.load(column_scale_ptr + columns, inside)
     if out_ptr.dtype.element_ty == tl.int8:
-        values = steps.round_to_int8(tl.minimum(tl.maximum(values, -127.0), 127.0))
+        values = elementwise.round_to_int8(tl.minimum(tl.maximum(values, -127.0), 127.0))
     tl.store(out_ptr + row * k + columns, values.to(out_ptr.dtype.element_ty), inside)

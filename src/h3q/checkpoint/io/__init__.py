@@ -1,0 +1,1 @@
+"""File containers, and tensors that stay in their files until they are read."""

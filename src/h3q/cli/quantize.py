@@ -1,0 +1,39 @@
+"""``h3q quantize``."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import h3q
+from h3q.cli.options import Device, Force, Keep, Loras, QkvOrder, Unpruned, parse_loras
+from h3q.formats.layout import WRITABLE
+
+
+def quantize(
+    src: Annotated[
+        Path, Argument(help="A BF16 ComfyUI file, the official shards, or a diffusers folder; or the text encoder.")
+    ],
+    dst: Annotated[Path, Argument(help="The safetensors file to write.")],
+    format: Annotated[str, Option(help=f"One of {', '.join(WRITABLE)}.")] = "int8",
+    prune: Annotated[bool, Option("--prune", help="Replace AdaLN's weights by a small curve table.")] = False,
+    keep: Keep = None,
+    lora: Loras = None,
+    unpruned: Unpruned = None,
+    qkv_order: QkvOrder = None,
+    device: Device = None,
+    force: Force = False,
+) -> None:
+    """Write a quantized checkpoint that ComfyUI loads."""
+    h3q.quantize(
+        src,
+        dst,
+        format=format,
+        prune=prune,
+        keep=keep or (),
+        loras=parse_loras(lora),
+        unpruned=unpruned,
+        qkv_order=qkv_order,
+        device=device,
+        force=force,
+    )

@@ -1,0 +1,85 @@
+"""``h3q.load_transformer``: choosing how a checkpoint runs and where its blocks wait, and loading it so."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from h3q.checkpoint.lora import LoraSpec
+from h3q.checkpoint.recipe import pick_recipe
+from h3q.checkpoint.source import open_checkpoint
+from h3q.kernels.backend import pick_device
+from h3q.loading.dit_loader import DitLoader
+from h3q.models.dit.budget import DEFAULT_BUDGET
+from h3q.models.dit.execution import ExecutionConfig, Shortcuts
+from h3q.models.dit.transformer import Transformer
+from h3q.paths import PathLike
+from h3q.runtime.memory import available_memory
+
+log = logging.getLogger(__name__)
+
+_USUAL_TOKENS = 40_000  # 5 s at 1344x768
+
+
+def load_transformer(
+    path: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    attn_chunk_budget: float = DEFAULT_BUDGET,
+    fuse: bool = True,
+    attention: str | None = None,
+    sparsity: float | None = None,
+    vsa_tile: int | None = None,
+    sol_tau: float | None = None,
+    cache: float | None = None,
+    quantize: str | None = None,
+    qkv_order: str | None = None,
+    loras: Sequence[LoraSpec] = (),
+    unpruned: PathLike | None = None,
+    max_vram: float | None = None,
+    max_ram: float | None = None,
+    offload_to_cpu: bool = False,
+    tokens: int | None = None,
+) -> Transformer:
+    """Load an H3 transformer that diffusers' pipeline accepts in place of its own.
+
+    Args:
+        path: a ComfyUI or GGUF file, the official shards or a diffusers folder; float or quantized, full or pruned.
+        device: by default the GPU if there is one.
+        dtype: BF16 or FP32, for activations and float weights.
+        attn_chunk_budget: GiB for one group of heads' queries and one chunk of the MLP's rows; 0 for no chunks.
+        fuse: False runs a block's steps one by one, more slowly and with the same result.
+        attention: ``"exact"``; or ``"int8"``, ``"sol"``, ``"sol-int8"``, ``"vsa"`` or ``"vsa-int8"``, which are faster
+            and approximate. A model that was trained for VSA uses that by default, and ``"int8"`` makes it 8-bit.
+        sparsity, vsa_tile: VSA's, for a model that doesn't have its own; by default 0.9 and 64.
+        sol_tau: Sol-Attn's threshold; by default 1. Higher is sparser.
+        cache: skip most of a step if its first block's work is this close to the last full step's, such as 0.04.
+        quantize: a format, such as ``"int8"``, that float block linears get as they load, as from ``h3q quantize``.
+        qkv_order: ``"native"`` or ``"official"``, the order of a float file's QKV rows, if not the usual one.
+        loras: each a path, ``(path, strength)`` or ``(path, strength, alpha)``. They run beside the weights.
+        unpruned: an unpruned file of the same model, which a pruned one needs for a LoRA that adapts AdaLN.
+        max_vram: GiB of device memory to stay within; by default what is free. Blocks that don't fit are streamed.
+        max_ram: GiB of host memory to stay within; blocks that fit neither are read from disk at each step.
+        offload_to_cpu: stream every block.
+        tokens: the length to leave room for. A longer one lowers the chunk budget, which never changes the result.
+    """
+    device, checkpoint = pick_device(device), open_checkpoint(path, qkv_order)
+    room, recipe = (
+        available_memory(device, max_vram, max_ram),
+        pick_recipe(checkpoint, sparsity=sparsity, vsa_tile=vsa_tile),
+    )
+    shortcuts = Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache)
+    execution = shortcuts.for_model(checkpoint.path, recipe, ExecutionConfig(attn_chunk_budget, fuse), strict=False)
+    loader = DitLoader.plan(checkpoint, dtype, quantize, loras, unpruned)
+    needs = loader.needs(device)
+    residence = needs.place(room, tokens or _USUAL_TOKENS, execution, offload=offload_to_cpu)
+    needs.require_storable(residence)
+    needs.fit(residence, room.vram, execution, tokens or 1)
+    if residence.blocks.resident < needs.blocks.count:
+        log.warning("blocks are streamed: %s", needs.blocks.describe(residence.blocks))
+    # Without a limit, memory that was busy at loading may be free by the time a step runs.
+    model = loader.transformer(device, execution, residence, room.vram if max_vram else None)
+    if recipe:
+        model.follow(recipe.sigmas, (recipe.flow_shift, recipe.audio_shift))
+    return model

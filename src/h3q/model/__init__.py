@@ -1,1 +1,0 @@
-"""The H3 transformer."""

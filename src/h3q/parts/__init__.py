@@ -1,1 +1,0 @@
-"""The text encoder and the two VAEs, from a diffusers folder or a ComfyUI file."""

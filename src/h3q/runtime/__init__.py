@@ -1,0 +1,1 @@
+"""Where weights wait and how they move: memory limits, offloading, and ranks that share a run."""

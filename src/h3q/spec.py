@@ -1,0 +1,48 @@
+"""Facts about MiniMax-H3 that need no weights: its frame and pixel grids, its noise schedules and h3q's limits."""
+
+FPS = 24
+SAMPLE_RATE = 32000
+AUDIO_LATENTS_PER_SECOND = 40
+PIXELS_PER_LATENT = 16
+GRID = 32  # pixels along the side of one video token
+VIDEO_SHIFT = 12.0
+AUDIO_SHIFT = 3.0
+
+# A clip has 17k+5 frames, which the video VAE turns into 5k+2 latent frames.
+CHUNK_FRAMES = 17
+LEAD_FRAMES = 5
+CHUNK_LATENTS = 5
+LEAD_LATENTS = 2
+
+DEFAULT_WIDTH = 1344
+DEFAULT_HEIGHT = 768
+DEFAULT_FRAMES = 124
+TRAINED_FRAMES = range(4 * FPS, 362 + 1)  # 4 s to 15 s, rounded up to the grid
+
+MAX_SIDE = 8192
+MAX_FRAMES = 7213  # five minutes, rounded up to the grid
+MAX_STEPS = 1000
+MAX_TOKENS = 1_000_000
+
+
+def round_frames_up(frames: int) -> int:
+    """Round a length up to the next 17k+5 frames."""
+    return frames + (LEAD_FRAMES - frames) % CHUNK_FRAMES
+
+
+def encoded_frames(frames: int) -> int:
+    """Return how many of a reference video's frames H3 encodes: the most that are 17k+5, and at least 22."""
+    chunks = max(1, (frames - LEAD_FRAMES) // CHUNK_FRAMES)
+    return chunks * CHUNK_FRAMES + LEAD_FRAMES
+
+
+def latent_lengths(frames: int) -> tuple[int, int]:
+    """Return the numbers of video and audio latents in a clip of 17k+5 frames."""
+    video = frames // CHUNK_FRAMES * CHUNK_LATENTS + LEAD_LATENTS
+    audio = round(frames * AUDIO_LATENTS_PER_SECOND / FPS)
+    return video, audio
+
+
+def shift_sigma(sigma: float, shift: float) -> float:
+    """Apply a flow shift to a noise level from 0 to 1. The reciprocal shift undoes it."""
+    return shift * sigma / (1 + (shift - 1) * sigma)

@@ -1,0 +1,52 @@
+"""Run by torchrun. Each rank checks that sharing a step changes no bit, or dies in the middle of ``h3q generate``."""
+
+import os
+import signal
+import sys
+
+import torch
+import torch.distributed as dist
+
+import h3q
+from h3q.runtime.distributed import ParallelGroup
+from support.helpers import h3_inputs, predict
+
+
+def same_bits(plain, gated, device):
+    dist.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl")
+    ranks = ParallelGroup.of_default_group()
+    cases = [(plain, {"attention": kind}, {}) for kind in ("exact", "int8", "sol", "sol-int8")]
+    cases += [(gated, {"attention": kind}, {}) for kind in ("vsa", "vsa-int8")]
+    cases += [
+        (gated, {}, {"grid": (2, 2, 2)}),  # too few rows for any rank but the first
+        (gated, {"attn_chunk_budget": ranks.rank * 1e-6, "offload_to_cpu": True}, {"batch": 2}),
+        (plain, {"cache": 0.2}, {}),
+    ]
+    for path, options, shape in cases:
+        models = [h3q.load_transformer(path, device=device, **options) for _ in range(2)]
+        models[1].ranks = ranks
+        for sigma in (0.7992, 0.79)[: 1 + ("cache" in options)]:
+            inputs = h3_inputs(sigma=sigma, device=device, **shape)
+            assert torch.equal(*(predict(model, inputs) for model in models)), (options, shape)
+        assert models[1].cache.skipped == ("cache" in options)
+    print(f"{len(cases)} cases agree", flush=True)
+    dist.destroy_process_group()
+
+
+def die(rank, *command):
+    from h3q.cli import main
+    from h3q.pipeline.jobs import Job
+
+    advance = Job.advance
+
+    def fatal(job, latents, save):
+        advance(job, latents, save=save)
+        if os.environ["RANK"] == rank:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Job.advance, sys.argv = fatal, ["h3q", *command]
+    main()
+
+
+if __name__ == "__main__":
+    {"same_bits": same_bits, "die": die}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,68 @@
+"""Several processes under torchrun: on the CPU with gloo, and on one GPU with NCCL."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import h3q
+from h3q.runtime.distributed import ParallelGroup
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+WORKER = Path(__file__).with_name("ranks_worker.py")
+ON_GPU = pytest.param(1, "cuda", marks=pytest.mark.gpu)
+
+
+def torchrun(count, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count, "--local-addr", "127.0.0.1"]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", *arguments]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    import_path = os.pathsep.join(filter(None, [str(WORKER.parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | loopback | {"OMP_NUM_THREADS": "1", "PYTHONPATH": import_path}
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, timeout=300)
+
+
+def errors(run):
+    return [line for line in run.stderr.splitlines() if line.startswith("error: ")]
+
+
+@given(st.integers(0, 5000), st.integers(1, 9), st.sampled_from([1, 256]))
+def test_shares_cover_everything_once(total, count, multiple):
+    shares = ParallelGroup(0, count).partition(total, multiple)
+    assert [i for share in shares for i in range(share.start, share.stop)] == list(range(total))
+    assert all(share.stop - share.start < total / count + multiple for share in shares)
+
+
+@pytest.mark.parametrize(("count", "device"), [(2, "cpu"), (3, "cpu"), ON_GPU])
+def test_every_attention_gives_the_same_bits_as_one_process(seven_blocks, omniref, count, device):
+    """564 rows and 4 heads, which three ranks can't share evenly."""
+    run = torchrun(count, WORKER, "same_bits", seven_blocks, omniref, device)
+    assert (run.returncode, run.stdout.count("9 cases agree")) == (0, count), run.stderr[-3000:]
+
+
+@pytest.mark.parametrize(("count", "device"), [(2, "cpu"), ON_GPU])
+def test_a_dead_rank_stops_the_rest_and_the_run_resumes_to_the_same_clip(model_folder, tmp_path, count, device):
+    command = ["generate", "-p", "A fox.", "--model", model_folder, "-o", tmp_path / "a.mp4", "--device", device]
+    command += ["-W", 480, "-H", 96, "--video-frames", 22, "--steps", 2]
+    run = torchrun(count, WORKER, "die", count - 1, *command)
+    assert (run.returncode != 0, [path.name for path in tmp_path.iterdir()]) == (True, ["a.latents.safetensors"])
+    assert [line[:18] for line in errors(run)] == ["error: rank 1 died"] * (count > 1)
+
+    run = torchrun(count, "-m", "h3q", *command, "--resume")
+    assert (run.returncode, run.stderr.count("wrote "), run.stderr.count("outside the 4-15 s")) == (0, 1, 1), run.stderr
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    size = {"width": 480, "height": 96, "video_frames": 22, "steps": 2}
+    h3q.generate("A fox.", tmp_path / "b.mp4", model=model_folder, device=device, **size)
+    torch.set_num_threads(threads)
+    assert h3q.compare(tmp_path / "a.mp4", tmp_path / "b.mp4").identical
+
+
+def test_bad_input_is_said_once(tmp_path):
+    run = torchrun(2, "-m", "h3q", "generate", "--prompt-file", tmp_path / "absent.txt", "--device", "cpu")
+    assert (run.returncode != 0, ["absent.txt" in line for line in errors(run)]) == (True, [True]), run.stderr

@@ -1,0 +1,187 @@
+"""ComfyUI's single files for the text encoder and the VAEs. The first tests need H3Q_COMFY_ROOT."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import h3q
+from h3q.loading.text_encoder import _RELEASED, open_text_encoder
+from h3q.loading.tokenizer import SPECIAL_TOKENS, open_tokenizer
+from h3q.loading.vae import open_audio_vae, open_video_vae
+from h3q.models import text_encoder, vae
+from h3q.runtime.offload import LayerOffloader, Placement
+from support.helpers import COMFY_PYTHON, COMFY_ROOT, decoded, edited, error, kitchen_tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+CPU = torch.device("cpu")
+CONFIGS = {
+    "vae": {
+        "block_out_channels": [32, 32, 32, 64, 64, 64],
+        "layers_per_block": 1,
+        "decoder_num_layers": 2,
+        "decoder_num_attention_heads": 4,
+    },
+    "audio_vae": {"encoder_dim": 8, "latent_dim": 256, "decoder_dim": 128},
+    "text_encoder": {
+        "text_config": _RELEASED["text_config"]
+        | {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64}
+        | {"num_attention_heads": 2, "num_key_value_heads": 1},
+        "vision_config": {"hidden_size": 64, "intermediate_size": 32, "depth": 2, "out_hidden_size": 64}
+        | {"deepstack_visual_indexes": [0]},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def comfy(tmp_path_factory):
+    if not COMFY_ROOT:
+        pytest.skip("set H3Q_COMFY_ROOT to run this")
+    folder, script = tmp_path_factory.mktemp("comfy"), Path(__file__).with_name("parts_in_comfyui.py")
+    subprocess.run([COMFY_PYTHON, script, folder], cwd=COMFY_ROOT, check=True)
+    for name, config in CONFIGS.items():
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+    return folder, load_file(folder / "io.safetensors")
+
+
+def hidden_state(path, settings, ids, device=CPU, placement=(0, 0), dtype=torch.float32):
+    encoder = open_text_encoder(path, settings, dtype, vision=False).checked()
+    with text_encoder.running(
+        encoder, LayerOffloader(text_encoder.layer_specs(encoder), device, Placement(*placement))
+    ) as run:
+        return run(True, 0, input_ids=ids.to(device)).hidden_states[-1]
+
+
+def quantized_by_kitchen(source, target, chosen, format):
+    def convert(tensors):
+        for key in [key for key, tensor in tensors.items() if tensor.ndim == 2 and chosen(key)]:
+            parts = kitchen_tensors(tensors[key], format)[0]
+            tensors |= {key.removesuffix("weight") + suffix: tensor for suffix, tensor in parts.items()}
+
+    return edited(source, target, convert)
+
+
+def test_comfyuis_video_vae(comfy, tmp_path):
+    folder, io = comfy
+    path, expected = folder / "vae.safetensors", 255 * io["pixels"][0].permute(1, 2, 3, 0)
+    part = open_video_vae(path, folder / "vae", CPU).checked()
+    assert (decoded(part, io["latents"], 39) - expected).abs().max() < 0.51
+    mean, std = (torch.tensor(x).view(3, 1, 1, 1) for x in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+    with part.loaded(CPU, *vae.VIDEO_ENCODER) as model:
+        latents = model.encode((io["picture"] - mean) / std).latent_dist.mode()
+    assert error(latents, vae.denormalized(io["picture_latents"], part.model)) < 1e-5
+    int8 = quantized_by_kitchen(path, tmp_path / "int8.safetensors", lambda key: "transformer_blocks" in key, "int8")
+    assert (decoded(open_video_vae(int8, folder / "vae", CPU).checked(), io["latents"], 39) - expected).abs().max() < 1
+    assert h3q.validate(int8, src=path, model=folder, execute=True, device="cpu").errors == []
+
+
+def test_comfyuis_audio_vae(comfy):
+    folder, io = comfy
+    part = open_audio_vae(folder / "audio_vae.safetensors", folder / "audio_vae").checked()
+    assert error(vae.decode_audio(part, io["audio_latents"][0].transpose(0, 1), CPU), io["sound"][0]) < 1e-4
+    with part.loaded(CPU, *vae.AUDIO_ENCODER) as model:
+        latents = model.encode(io["wave"].transpose(0, 1)).latent_dist.mode()
+    assert error(latents, vae.denormalized(io["wave_latents"][0].transpose(0, 1), part.model)) < 1e-4
+
+
+def test_comfyuis_text_encoder(comfy):
+    folder, io = comfy
+    path, settings = folder / "llm.safetensors", folder / "text_encoder"
+    assert error(hidden_state(path, settings, io["ids"]), io["hidden"]) < 1e-5
+    with open_text_encoder(path, settings, torch.float32, vision=True).checked().loaded(CPU, "visual") as model:
+        assert error(model.visual(io["patches"], torch.tensor([[1, 4, 4]])).pooler_output, io["seen"]) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def llm_file(model_folder):
+    """The miniature's text encoder as ComfyUI keeps it."""
+
+    def shorten(tensors):
+        unused = ("lm_head", "language_model.norm", "layers.50.")
+        tensors = {name: tensor for name, tensor in tensors.items() if not any(part in name for part in unused)}
+        return {name.replace("language_model.", "").replace("model.visual", "visual"): t for name, t in tensors.items()}
+
+    return edited(model_folder / "text_encoder" / "model.safetensors", model_folder.parent / "llm.safetensors", shorten)
+
+
+def test_nvfp4_awq_equals_its_dequantized_weights(llm_file, model_folder, tmp_path, device):
+    dense = load_file(llm_file)
+
+    def convert(tensors):
+        for key in [key for key, tensor in tensors.items() if key.startswith("model.") and tensor.ndim == 2]:
+            layer, smoothing = key.removesuffix("weight"), torch.ones(1)
+            if "o_proj" in key or "down_proj" in key:
+                smoothing = tensors[f"{layer}pre_quant_scale"] = (torch.rand(32) + 0.5).bfloat16()
+            parts, packed = kitchen_tensors(dense[key].float() / smoothing, "int8 plain" if "embed" in key else "nvfp4")
+            tensors |= {layer + suffix: tensor for suffix, tensor in parts.items()}
+            dense[key] = packed.dequantize() * smoothing
+
+    awq, plain = edited(llm_file, tmp_path / "awq.sft", convert), edited(llm_file, tmp_path / "b.sft", lambda _: dense)
+    states = [hidden_state(path, model_folder / "text_encoder", torch.arange(9)[None], device) for path in (awq, plain)]
+    assert error(*states) < 1e-5
+    assert h3q.inspect(awq)["formats"] == {"nvfp4": 350, "int8": 1}
+
+
+def test_quantize_validate_and_stream_the_text_encoder(llm_file, model_folder, tmp_path, device):
+    int8 = h3q.quantize(model_folder / "text_encoder", tmp_path / "int8.safetensors", device="cpu", progress=False)
+    assert {name for name in load_file(int8) if not name.endswith(("_scale", "_quant"))} == load_file(llm_file).keys()
+    result = h3q.validate(int8, src=llm_file, model=model_folder, progress=False)
+    assert (result.errors, result.checks["quantized_linear_count"]) == ([], 350)
+    given = model_folder / "text_encoder", torch.arange(9)[None], device
+    resident = hidden_state(int8, *given, (50, 0), torch.bfloat16)
+    assert torch.equal(hidden_state(int8, *given, (3, 20), torch.bfloat16), resident)
+    assert error(resident, hidden_state(llm_file, *given)) < 0.1
+
+    def damage(tensors):
+        del tensors["model.layers.7.mlp.up_proj.weight_scale"]
+        tensors["model.layers.9.input_layernorm.weight"][0] = torch.nan
+
+    faults = h3q.validate(edited(int8, tmp_path / "bad.sft", damage), model=model_folder, progress=False).errors
+    assert ["layers.7.mlp.up_proj" in faults[0], "layers.9.input_layernorm" in faults[1], len(faults)] == [
+        True,
+        True,
+        2,
+    ]
+
+
+def test_a_comfyui_folder_is_searched_by_content(cli, model_folder, llm_file, native_file, int8_file, tmp_path):
+    weights = "diffusion_pytorch_model.safetensors"
+    for name, source in {
+        "diffusion_models/a_bf16": native_file,
+        "diffusion_models/h3/b_fl2va": int8_file,
+        "diffusion_models/a_ref2va": int8_file,
+        "text_encoders/qwen": llm_file,
+        "vae/one": model_folder / "audio_vae" / weights,
+        "vae/two": model_folder / "vae" / weights,
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, tmp_path / f"{name}.safetensors")
+    (tmp_path / "vae" / "broken.safetensors").write_text("<html>")
+    command = "generate", "-p", "x", "-W", 32, "-H", 32, "--video-frames", 22, "--steps", 1, "--model", model_folder
+    status, _, err = cli(*command, "--comfy-models", tmp_path, "-o", tmp_path / "a.mp4")
+    assert status == 0, err
+    assert all(name in err.replace("\n", "") for name in ("b_fl2va", "qwen", "one.safe", "two.safe"))
+    status, _, err = cli(*command, "--vae", tmp_path / "vae" / "one.safetensors", "-o", tmp_path / "b.mp4")
+    assert (status, "holds the audio VAE, not H3's video VAE" in err) == (1, True)
+
+
+def test_special_tokens_stay_whole_with_a_stock_tokenizer(tmp_path):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import Qwen2Tokenizer
+
+    Qwen2Tokenizer(vocab={token: i for i, token in enumerate(ByteLevel.alphabet())}, merges=[]).save_pretrained(
+        tmp_path
+    )
+    assert len(set(open_tokenizer(tmp_path, 300)("".join(SPECIAL_TOKENS))["input_ids"])) == 7
+
+
+def test_a_vae_whose_q_k_and_v_each_have_one_scale_is_refused(model_folder, tmp_path):
+    (source,) = (model_folder / "vae").glob("*.safetensors")
+    path = quantized_by_kitchen(source, tmp_path / "a.sft", lambda key: ".attn.to_" in key, "int8 one scale")
+    with pytest.raises(h3q.H3QError, match="can't reorder"):
+        decoded(open_video_vae(path, model_folder / "vae", CPU).checked(), torch.randn(1, 24, 7, 2, 2), 22)

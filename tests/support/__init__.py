@@ -1,0 +1,1 @@
+"""Oracles, file builders and sample media that several test folders share."""

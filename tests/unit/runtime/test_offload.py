@@ -1,0 +1,43 @@
+"""Where a layer waits changes no bit, and a limit is kept or refused."""
+
+import re
+
+import pytest
+import torch
+
+import h3q
+from h3q.checkpoint.source import open_checkpoint
+from h3q.loading.dit_loader import DitLoader
+from h3q.loading.vae import open_video_vae
+from h3q.models.dit.execution import ExecutionConfig
+from h3q.models.dit.placement import TransformerPlacement
+from h3q.runtime.offload import Placement
+from support.helpers import decoded, packed_inputs, predict
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("placement", [(0, 7), (0, 0), (2, 2), (6, 0)])
+def test_blocks(seven_blocks, device, placement, dtype):
+    loader, inputs = DitLoader.plan(open_checkpoint(seven_blocks), dtype), packed_inputs(device=device)
+    expected = predict(loader.transformer(device, ExecutionConfig()), inputs)
+    model = loader.transformer(device, ExecutionConfig(), TransformerPlacement(Placement(*placement), Placement()))
+    for _ in range(2):
+        assert torch.equal(predict(model, inputs), expected)
+
+
+def test_a_refusal_names_a_limit_that_works(seven_blocks, device):
+    options, inputs = {"device": device, "tokens": 300}, packed_inputs(device=device)
+    with pytest.raises(h3q.H3QError, match="needs") as refusal:
+        h3q.load_transformer(seven_blocks, max_vram=1e-4, **options)
+    enough = float(re.search(r"needs ([\d.]+) GiB", str(refusal.value))[1])
+    model = h3q.load_transformer(seven_blocks, max_vram=enough, **options)
+    assert torch.equal(predict(model, inputs), predict(h3q.load_transformer(seven_blocks, **options), inputs))
+
+
+def test_the_video_decoder(model_folder, device):
+    vae, latents = open_video_vae(*[model_folder / "vae"] * 2, device), torch.randn(1, 24, 7, 18, 18)
+    expected = decoded(vae, latents, 22, device, (2, 0), 4)
+    for placement, tiles in (((0, 2), 3), ((0, 0), 1)):
+        assert torch.equal(decoded(vae, latents, 22, device, placement, tiles), expected)
+    on_cpu = decoded(open_video_vae(*[model_folder / "vae"] * 2, torch.device("cpu")), latents, 22)
+    assert (expected.float() - on_cpu).abs().max() <= 2
