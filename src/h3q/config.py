@@ -11,6 +11,7 @@ class ModelConfig:
     model: str | Path | None = None
     diffusion_model: Path | None = None
     llm: Path | None = None
+    llm_vision: Path | None = None  # a GGUF text encoder's mmproj file
     vae: Path | None = None
     audio_vae: Path | None = None
     comfy_models: Path | None = None

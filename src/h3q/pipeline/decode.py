@@ -84,7 +84,7 @@ def decode(
         )
     check_clip_path(output, force=force)
     device = pick_device(device)
-    files = (user_path(file) if file else None for file in (None, None, vae, audio_vae, comfy_models))
+    files = (user_path(file) if file else None for file in (None, None, None, vae, audio_vae, comfy_models))
     config = ModelConfig(model, *files)  # type: ignore
     video, audio = open_vaes(download_components(config, (VIDEO, AUDIO), "t2va", lambda *_: None), config, device)
     for part, rows in ((video, saved.video), (audio, saved.audio)):

@@ -97,7 +97,9 @@ class Pipeline:
         parallel: bool = False,
         progress: bool = True,
     ) -> None:
-        files = (user_path(file) if file else None for file in (diffusion_model, llm, vae, audio_vae, comfy_models))
+        files = (
+            user_path(file) if file else None for file in (diffusion_model, llm, None, vae, audio_vae, comfy_models)
+        )
         self._sources = ModelConfig(model, *files, qkv_order)  # type: ignore
         self._shortcuts = Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache)
         self._exact = ExecutionConfig(attn_chunk_budget, fuse)
