@@ -64,14 +64,15 @@ def load_transformer(
         offload_to_cpu: stream every block.
         tokens: the length to leave room for. A longer one lowers the chunk budget, which never changes the result.
     """
-    device, checkpoint = pick_device(device), open_checkpoint(path, qkv_order)
-    room, recipe = (
-        available_memory(device, max_vram, max_ram),
-        pick_recipe(checkpoint, sparsity=sparsity, vsa_tile=vsa_tile),
-    )
+    device = pick_device(device)
+    room = available_memory(device, max_vram, max_ram)
+    loader = DitLoader.plan(open_checkpoint(path, qkv_order), dtype, quantize, loras, unpruned)
+    checkpoint = loader.checkpoint
+    if checkpoint.qkv_note:
+        log.warning("%s", checkpoint.qkv_note)
+    recipe = pick_recipe(checkpoint, sparsity=sparsity, vsa_tile=vsa_tile)
     shortcuts = Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache)
     execution = shortcuts.for_model(checkpoint.path, recipe, ExecutionConfig(attn_chunk_budget, fuse), strict=False)
-    loader = DitLoader.plan(checkpoint, dtype, quantize, loras, unpruned)
     needs = loader.needs(device)
     residence = needs.place(room, tokens or _USUAL_TOKENS, execution, offload=offload_to_cpu)
     needs.require_storable(residence)
