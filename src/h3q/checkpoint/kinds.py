@@ -9,7 +9,7 @@ PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "transformer.", "m
 
 _SIGNS = {
     "LoRA": r"[._]lora_(A|B|up|down)\b|\.lokr_w|\.hada_w",
-    TEXT: r"embed_tokens\.weight$",
+    TEXT: r"embed_tokens\.weight$|^token_embd\.weight$",
     AUDIO: r"\.resblocks\.\d+\.",
     VIDEO: r"(^|\.)(post_quant_conv|decoder\.x_embedder|decoder\.conv_in)\.",
     "MiniMax-H3-Image transformer": r"(^|\.)video_patch_proj\.weight$",

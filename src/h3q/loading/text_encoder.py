@@ -10,9 +10,11 @@ from transformers import Qwen3VLConfig, Qwen3VLModel
 
 from h3q.checkpoint.inventory import Finding
 from h3q.checkpoint.io.container import Container, read_container
+from h3q.checkpoint.io.stored import Stored
 from h3q.checkpoint.kinds import TEXT
-from h3q.checkpoint.layouts.text_encoder import LAYERS, as_comfyui, is_used, short_name
+from h3q.checkpoint.layouts.text_encoder import LANGUAGE_LINEAR, LAYERS, as_comfyui, is_used, short_name
 from h3q.errors import H3QError
+from h3q.formats.layout import MARKER, Format
 from h3q.loading.empty_model import empty_model, folder_config, reading, require_kind
 from h3q.models.component import Component
 from h3q.models.embedding import EMBEDDING
@@ -33,7 +35,14 @@ _RELEASED: dict[str, Any] = {
 
 
 def open_text_encoder(
-    path: Path, settings: Path | None, dtype: torch.dtype, *, vision: bool | None, absent: bool = False
+    path: Path,
+    settings: Path | None,
+    dtype: torch.dtype,
+    *,
+    vision: bool | None,
+    absent: bool = False,
+    mmproj: Path | None = None,
+    stand_in_format: Format | None = None,
 ) -> Component:
     """``settings`` is a folder whose config.json, if it has one, replaces the released model's.
 
@@ -44,6 +53,8 @@ def open_text_encoder(
     tensors = {_model_name(name): tensor for name, tensor in as_comfyui(container).tensors.items()}
     if not absent:
         require_kind(path, container, TEXT)
+    if mmproj:
+        raise H3QError(f"{mmproj} can't be read yet. Use a text encoder that holds its vision tower.")
     has_vision = absent or any(name.startswith("visual.") for name in tensors)
     if vision and not has_vision:
         raise H3QError(f"{path} has no vision tower, which pictures and videos need. Use H3's whole text encoder.")
@@ -61,14 +72,28 @@ def open_text_encoder(
 
     tensors = {name: tensor for name, tensor in tensors.items() if vision or not name.startswith("visual.")}
     model = empty_model(path, build)
-    part = Component.of(
-        path, container, model, None if absent else tensors, lambda name: dtype, lambda n: [_model_name(n)]
-    )
+    if absent:
+        tensors = _stand_in_tensors(model, stand_in_format)
+    part = Component.of(path, container, model, tensors, lambda name: dtype, lambda n: [_model_name(n)])
     if (table := part.inventory.layers.get(EMBEDDING)) and table.format and table.format.name not in ("int8", "fp8"):
         part.inventory.findings.append(
             Finding(EMBEDDING, f"is {table.format.name}, but can only be float, int8 or fp8")
         )
     return part
+
+
+def _stand_in_tensors(model: nn.Module, fmt: Format | None) -> dict[str, Stored]:
+    """Describe the tensors of a download whose language linears are in ``fmt``."""
+    tensors = {}
+    for name, weight in model.state_dict().items():
+        layer = name.removesuffix(".weight")
+        if fmt and LANGUAGE_LINEAR.fullmatch(layer.removeprefix("language_")):
+            for suffix, slot in fmt.written(*weight.shape).items():
+                tensors[f"{layer}.{suffix}"] = Stored(slot.dtypes[0], slot.shapes[0])
+            tensors[f"{layer}.{MARKER}"] = Stored.computed("U8", (len(fmt.marker()),), fmt.marker)
+        else:
+            tensors[name] = Stored("BF16", tuple(weight.shape))
+    return tensors
 
 
 def _model_name(name: str) -> str:

@@ -56,7 +56,7 @@ class Component:
     def files(self) -> list[Path]:
         return self.container.files
 
-    def checked(self) -> "Component":
+    def checked(self, allow_zeros: bool = False) -> "Component":
         self.inventory.sound(self.path)
         return self
 

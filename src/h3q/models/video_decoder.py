@@ -3,7 +3,7 @@
 Frames come out a temporal chunk at a time, so memory doesn't grow with the clip's length.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -124,6 +124,7 @@ def decode_video(
     frames: int,
     tiles_at_once: int,
     ranks: ParallelGroup,
+    on_block: Callable[[], None] = lambda: None,
 ) -> Iterator[Tensor]:
     """Runs of ``[frames, height, width, 3]`` bytes on the CPU. Each rank decodes its share of every run's tiles."""
     with vae.loaded(blocks.device, *_ENDS, without=_BLOCKS) as model:
@@ -134,7 +135,7 @@ def decode_video(
         tail = None
         for start in range(0, latents.shape[2] - length + 1, step):
             z = denormalized(latents[:, :, start : start + length].to(blocks.device), model)
-            clip = _decode_chunk(model, blocks, z.to(vae.dtype("post_quant_conv")), tiles_at_once, ranks)
+            clip = _decode_chunk(model, blocks, z.to(vae.dtype("post_quant_conv")), tiles_at_once, ranks, on_block)
             head = (
                 clip[:, :, lead:kept]
                 if tail is None
@@ -149,7 +150,12 @@ def decode_video(
 
 
 def _decode_chunk(
-    model: Any, blocks: LayerOffloader[DecoderBlock], z: Tensor, tiles_at_once: int, ranks: ParallelGroup
+    model: Any,
+    blocks: LayerOffloader[DecoderBlock],
+    z: Tensor,
+    tiles_at_once: int,
+    ranks: ParallelGroup,
+    on_block: Callable[[], None],
 ) -> Tensor:
     ratio = model.spatial_compression_ratio
     tiles, row_overlaps, column_overlaps = _tiles(model, z.shape[-2] * ratio, z.shape[-1] * ratio)
@@ -158,7 +164,7 @@ def _decode_chunk(
     own, results = tiles[shares[ranks.rank]], decoded[shares[ranks.rank]]
     for part in chunk_slices(len(own), tiles_at_once):
         group = [model.post_quant_conv(z[..., rows, columns]) for rows, columns in own[part]]
-        _decode_tiles_(results[part], model.decoder, blocks, group)
+        _decode_tiles_(results[part], model.decoder, blocks, group, on_block)
     ranks.fill_(decoded, shares)
     across = len(column_overlaps) + 1
     grid = [list(decoded[first : first + across]) for first in range(0, len(decoded), across)]
@@ -166,7 +172,9 @@ def _decode_chunk(
     return clip
 
 
-def _decode_tiles_(out: Tensor, decoder: Any, blocks: LayerOffloader[DecoderBlock], tiles: list[Tensor]) -> None:
+def _decode_tiles_(
+    out: Tensor, decoder: Any, blocks: LayerOffloader[DecoderBlock], tiles: list[Tensor], on_block: Callable[[], None]
+) -> None:
     """Tiles share each block's arrival. Nothing that mixes rows sees more than one, so their number changes no bit."""
     grid, device, dtype = tiles[0].shape[2:], blocks.device, tiles[0].dtype
     patches, extra = grid.numel(), decoder.num_register_tokens + 1
@@ -181,6 +189,7 @@ def _decode_tiles_(out: Tensor, decoder: Any, blocks: LayerOffloader[DecoderBloc
     rotary = [half[0, :, 0].chunk(2, dim=1)[0].repeat(launch, 1) for half in decoder.rope(positions[None])]
     index = torch.zeros(len(rotary[0]), dtype=torch.int32, device=device)
     for weights, modulation in blocks:
+        on_block()
         for part in x.split(launch):
             rows = part.flatten(0, 1)
             layout = AttentionMetadata(Rotary(*(half[: len(rows)] for half in rotary)), len(part))
