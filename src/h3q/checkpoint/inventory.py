@@ -6,16 +6,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from h3q.checkpoint.holes import guard_against_holes as guard_against_holes
 from h3q.checkpoint.io.stored import Stored
+from h3q.checkpoint.layer import Layer as Layer
 from h3q.checkpoint.quant_metadata import QuantMetadata, read_quant_metadata
 from h3q.checkpoint.source import Checkpoint
 from h3q.errors import H3QError, listing
 from h3q.formats.layout import FLOATS, MARKER, Format, Shape, Slot
-
-if TYPE_CHECKING:
-    import torch
 
 ATTENTION_HINT = re.compile(r"blocks\.\d+\.attn\.comfy_attention\.config")
 
@@ -26,19 +25,6 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.problem}"
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A linear layer whose tensors are all there and well formed."""
-
-    name: str
-    shape: Shape
-    format: Format | None  # None for a float weight
-    tensors: dict[str, Stored]  # by suffix, without the marker
-
-    def load(self, device: torch.device | str) -> dict[str, torch.Tensor]:
-        return {suffix: tensor.portable().load(device) for suffix, tensor in self.tensors.items()}
 
 
 @dataclass
@@ -111,4 +97,9 @@ def inventory_of_tensors(
 
 def validated_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
     """Every linear layer, or an error that names the faulty tensors."""
-    return take_inventory(checkpoint).sound(checkpoint.path)
+    layers = take_inventory(checkpoint).sound(checkpoint.path)
+    if checkpoint.allow_zeros:
+        return layers
+    # ``open_checkpoint`` has guarded the float weights, so that whatever is merged into them is covered too.
+    quantized = {name: layer for name, layer in layers.items() if layer.format}
+    return layers | guard_against_holes(quantized, checkpoint.path)

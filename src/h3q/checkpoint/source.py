@@ -1,6 +1,7 @@
 """Opening an H3 transformer, however it is stored, under native names and row orders."""
 
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from h3q.checkpoint.architecture import HEADS, PATCH, SETTINGS, Architecture, detect
+from h3q.checkpoint.holes import guard_against_holes
 from h3q.checkpoint.io.container import Container, parse_object, read_container, read_json
 from h3q.checkpoint.io.stored import Stored
 from h3q.checkpoint.kinds import identify, transformer_prefix
+from h3q.checkpoint.layer import Layer
 from h3q.checkpoint.layouts import dit as dit_layout
 from h3q.checkpoint.layouts import text_encoder
 from h3q.checkpoint.provenance import QKV_ORDERS, Provenance, read_provenance
 from h3q.errors import H3QError
 from h3q.formats.layout import FLOATS
-from h3q.paths import PathLike
+from h3q.paths import PathLike, user_path
 
 CONTRACT = "fastvideo_inference.json"  # beside a FastH3 folder, and a metadata key in a single file
 
@@ -32,6 +35,8 @@ class Checkpoint:
     prefix: str = ""
     record: Provenance = field(default_factory=Provenance)
     qkv_note: str | None = None  # says what was assumed, if nothing states the order of the QKV rows
+    qkv_order: str = "native"  # the order in which the file's QKV rows were read
+    allow_zeros: bool = False
 
     @property
     def files(self) -> list[Path]:
@@ -42,7 +47,9 @@ class Checkpoint:
         return transformer_config(self.metadata)
 
 
-def open_checkpoint(path: PathLike, qkv_order: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    path: PathLike, qkv_order: str | None = None, *, allow_zeros: bool = False, probe: bool = True
+) -> Checkpoint:
     """Open a native or GGUF file, the official shards, or a diffusers transformer folder or the folder around it."""
     if qkv_order not in (None, *QKV_ORDERS):
         raise H3QError(f"'{qkv_order}' is not a QKV order. Give native (all q, all k, all v) or official (by head).")
@@ -79,13 +86,31 @@ def open_checkpoint(path: PathLike, qkv_order: str | None = None) -> Checkpoint:
     if not (diffusers or qkv_order or record.qkv_order):
         why = "grouped by head, as in the official shards" if container.sharded else "as in every published single file"
         note = f"{path} doesn't record its QKV order; {order} is assumed, {why}. --qkv-order overrides this."
-    return Checkpoint(path, arch, tensors, metadata, container, layout, prefix, record, note)
+    if not allow_zeros:
+        tensors |= _guarded_float_weights(path, arch, tensors)
+    return Checkpoint(path, arch, tensors, metadata, container, layout, prefix, record, note, order, allow_zeros)
 
 
-def locate(path: PathLike) -> Path:
-    """A model folder stands for the transformer inside it."""
-    path = Path(path).expanduser()
-    return next(filter(Path.is_dir, (path / "transformer", path / "transformer_ref")), path)
+def _guarded_float_weights(path: Path, arch: Architecture, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Return the float linears' weights, guarded against holes. A bank of PDD offsets may well hold zeros."""
+    layers = {}
+    for name, shape in arch.linears().items():
+        weight = tensors.get(f"{name}.weight")
+        is_bank = arch.pdd_steps > 1 and name in HEADS
+        if weight and weight.dtype in FLOATS and not is_bank:
+            layers[name] = Layer(name, shape, None, {"weight": weight})
+    return {f"{name}.weight": layer.tensors["weight"] for name, layer in guard_against_holes(layers, path).items()}
+
+
+def locate(path: PathLike, task: str | None = None) -> Path:
+    """Return the transformer inside a model folder, or else the path itself. "ref2va" prefers the Ref2VA weights."""
+    path = user_path(path)
+    fl2va = ("transformer", "FL2VA/transformer")
+    ref2va = ("transformer_ref", "Ref2VA/transformer")
+    names = (*ref2va, *fl2va) if task == "ref2va" else (*fl2va, *ref2va)
+    folders = [path / name for name in names if os.path.isdir(path / name)]  # noqa: PTH112
+    with_weights = [folder for folder in folders if any(folder.glob("*.safetensors"))]
+    return next(iter(with_weights or folders), path)
 
 
 def read_any_component(path: PathLike) -> Container:

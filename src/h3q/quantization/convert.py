@@ -19,7 +19,7 @@ from h3q.checkpoint.io.stored import Stored, bytes_of
 from h3q.checkpoint.kinds import TEXT, identify
 from h3q.checkpoint.layouts import text_encoder
 from h3q.checkpoint.lora import Lora, LoraSpec, read_loras
-from h3q.checkpoint.provenance import Provenance, matching
+from h3q.checkpoint.provenance import Provenance
 from h3q.checkpoint.quant_metadata import read_quant_metadata
 from h3q.checkpoint.recipe import named_contract
 from h3q.checkpoint.source import Checkpoint, locate, open_checkpoint, with_config
@@ -31,6 +31,7 @@ from h3q.kernels.backend import pick_device
 from h3q.kernels.elementwise import chunk_slices
 from h3q.outputs import atomic_write, check_output
 from h3q.paths import PathLike
+from h3q.quantization.keep import matching
 from h3q.quantization.prune import Pruner
 from h3q.quantization.threads import Map, threaded_map
 
@@ -159,7 +160,9 @@ def plan_conversion(
         tensors = {name: tensor for name, tensor in tensors.items() if name not in replaced} | pruner.written()
     tensors |= _quantized_tensors(layers, formats)
 
-    metadata = source.metadata | named_contract(source) | Provenance("native", tuple(sorted(kept))).as_metadata()
+    pruned_by_h3q = True if pruner else source.record.pruned_by_h3q
+    record = Provenance("native", tuple(sorted(kept)), pruned_by_h3q)
+    metadata = source.metadata | named_contract(source) | record.as_metadata()
     if source.architecture.pdd_steps > 1:  # ComfyUI can't tell a head bank from wider latents without it
         metadata = with_config(metadata, {"pdd_steps": source.architecture.pdd_steps})
     if pruner:  # a config that states these would override ComfyUI's detector with the unpruned sizes

@@ -11,13 +11,13 @@ from h3q.checkpoint.architecture import BLOCK_LINEAR
 from h3q.checkpoint.compatibility import compatibility
 from h3q.checkpoint.inventory import Finding, TensorInventory, take_inventory
 from h3q.checkpoint.kinds import OTHER_COMPONENTS, TRANSFORMER, identify
-from h3q.checkpoint.provenance import matching
 from h3q.checkpoint.source import Checkpoint, locate, open_checkpoint, read_any_component
 from h3q.console import ConsoleReporter
 from h3q.errors import H3QError
 from h3q.formats.layout import COMFY_NAMES
 from h3q.kernels.backend import pick_device
 from h3q.paths import PathLike
+from h3q.quantization.keep import matching
 from h3q.validation import structure
 from h3q.validation.comfy import check_in_comfyui
 from h3q.validation.receipt import Validation, Weights, check_receipt_path, file_entry
@@ -129,7 +129,7 @@ def _kind(path: PathLike) -> str:
 
 def _open(path: PathLike, kind: str, qkv_order: str | None, model: PathLike | None) -> tuple[Weights, TensorInventory]:
     if kind == TRANSFORMER:
-        return (checkpoint := open_checkpoint(path, qkv_order)), take_inventory(checkpoint)
+        return (checkpoint := open_checkpoint(path, qkv_order, allow_zeros=True)), take_inventory(checkpoint)
     from h3q.loading.any_component import open_component  # it imports diffusers, which takes seconds
 
     part = open_component(locate(path), kind, Path(model).expanduser() if model else None)

@@ -67,6 +67,7 @@ class OpenFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._absolute_path = path.absolute()
         if not path.is_file():
             cause = "is not a regular file" if path.exists() else "does not exist"
             raise H3QError(f"{path} {cause}. Check the path.")
@@ -82,6 +83,14 @@ class OpenFile:
     def _state(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
+
+    def is_stale(self) -> bool:
+        """Return whether the file has changed since it was opened, or its path now holds another file or none."""
+        try:
+            same_file = os.path.samestat(self._absolute_path.stat(), os.fstat(self._file.fileno()))
+            return not same_file or self._state() != self._opened_as
+        except OSError:
+            return True
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         try:
@@ -148,7 +157,7 @@ class Stored:
     @staticmethod
     def stacked(parts: Sequence[Stored]) -> Stored:
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return Stored(parts[0].dtype, shape, tuple(span for part in parts for span in part.spans))
+        return Stored(parts[0].dtype, shape, tuple(span for part in parts for span in part.spans), parts[0].packing)
 
     @property
     def count(self) -> int:
@@ -170,7 +179,7 @@ class Stored:
 
     def rows(self, start: int, stop: int) -> Stored:
         row = self.nbytes // self.shape[0]
-        return Stored(self.dtype, (stop - start, *self.shape[1:]), self._cut(start * row, stop * row))
+        return Stored(self.dtype, (stop - start, *self.shape[1:]), self._cut(start * row, stop * row), self.packing)
 
     def pieces(self, most_bytes: int = 2**25) -> Iterable[Stored]:
         """Flat pieces of bounded size."""
