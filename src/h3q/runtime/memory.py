@@ -1,19 +1,20 @@
-"""What a stack of layers costs in memory, and where its layers should wait."""
+"""How much memory there is, what a stack of layers costs in it, and where the layers should wait."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
 from h3q.arithmetic import GIB
 from h3q.errors import H3QError
+from h3q.runtime.host_memory import available_ram, has_unified_memory
+from h3q.runtime.host_memory import resident_ram as resident_ram
 from h3q.runtime.offload import LayerSpec, Placement
 
-# PyTorch's allocator reserves more than it hands out, and the driver needs room for kernels that load later.
-_ALLOCATOR_SLACK, _DRIVER_BYTES = 1.05, 2**28
+_ALLOCATOR_SLACK = 1.05  # PyTorch's allocator reserves more than it hands out
+_DRIVER_BYTES = 2**28  # the driver needs room for kernels that load later
 _SPARE_RAM = 2 * GIB
 
 
@@ -34,88 +35,134 @@ class MemorySize:
 def available_memory(
     device: torch.device, max_vram: float | None = None, max_ram: float | None = None, processes: int = 1
 ) -> MemorySize:
-    """What may be allocated: the limits, in GiB, or what is free if that is less. A CPU has only the first kind.
+    """Return what may still be allocated: what is free, or the limits (in GiB) if they are lower.
 
-    ``processes`` share this machine's free RAM.
+    A device with unified memory, such as a CPU, has one pool. Both limits bound it, and it is returned as ``vram``,
+    with no ``ram``. ``processes`` is the number that share this machine's free RAM.
     """
-    for name, limit in (("--max-vram", max_vram), ("--max-ram", max_ram)):
+    for option, limit in (("--max-vram", max_vram), ("--max-ram", max_ram)):
         if limit is not None and not 0 < limit < math.inf:
-            raise H3QError(f"{name} is {limit}. Give a positive number of GiB.")
-    available = psutil.virtual_memory().available
-    ram = (available - min(_SPARE_RAM, available / 4)) / processes
+            raise H3QError(f"{option} is {limit}. Give a positive number of GiB.")
+    free_ram = available_ram()
+    spare_ram = min(_SPARE_RAM, free_ram / 4)
+    ram = (free_ram - spare_ram) / processes
     if max_ram:
-        ram = min(ram, max_ram * GIB - psutil.Process().memory_info().rss)
-    vram = ram
+        ram = min(ram, max_ram * GIB - resident_ram())
+    vram = _free_device_memory(device, ram)
+    if max_vram:
+        vram = min(vram, max_vram * GIB)
+    return MemorySize(vram / _ALLOCATOR_SLACK, 0 if has_unified_memory(device) else ram)
+
+
+def _free_device_memory(device: torch.device, free_ram: float) -> float:
+    """Return the bytes that PyTorch could still allocate on the device, counting its allocator's cache."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        vram = torch.cuda.mem_get_info(device)[0] + cached - _DRIVER_BYTES
-    vram = min(vram, max_vram * GIB) if max_vram else vram
-    return MemorySize(vram / _ALLOCATOR_SLACK, ram if device.type == "cuda" else 0)
+        # An integrated GPU's own figure leaves out the page cache, which the system gives up on demand.
+        free = free_ram if has_unified_memory(device) else torch.cuda.mem_get_info(device)[0]
+        return free + cached - _DRIVER_BYTES
+    if device.type == "mps":
+        allocated = torch.mps.current_allocated_memory()
+        cached = torch.mps.driver_allocated_memory() - allocated
+        return min(free_ram + cached, torch.mps.recommended_max_memory() - allocated)
+    return free_ram
 
 
 def limit_for(vram: float, *, round_up: bool = True) -> str:
-    """The ``--max-vram`` that leaves this many bytes."""
+    """Return the ``--max-vram`` that leaves this many bytes, as text."""
     hundredths = 100 * vram * _ALLOCATOR_SLACK / GIB
-    return f"{(math.ceil(hundredths) if round_up else round(hundredths)) / 100:g} GiB"
+    rounded = math.ceil(hundredths) if round_up else round(hundredths)
+    return f"{rounded / 100:g} GiB"
 
 
 @dataclass(frozen=True)
 class StackFootprint:
-    """Layers of about one size."""
+    """The memory that a stack of layers of about one size needs under each placement."""
 
     count: int
-    each: int  # bytes, ready to run
-    stored: int  # bytes, as read
-    computed: int  # bytes, of all the layers together
+    each: int  # bytes of one layer, ready to run
+    stored: int  # bytes of one layer, as read
+    computed: int  # bytes that stay on the host because no file holds them, for all the layers together
     converts: bool
     on_gpu: bool
+    unified: bool = False  # whether the host's buffers come out of the device's pool
 
     @staticmethod
-    def of(units: Sequence[LayerSpec[Any]], device: torch.device) -> "StackFootprint":
-        each, stored = (max(sizes, default=0) for sizes in ([u.nbytes for u in units], [u.stored_bytes for u in units]))
-        computed, on_gpu = sum(unit.computed_bytes for unit in units), device.type == "cuda"
-        return StackFootprint(len(units), each, stored, computed * on_gpu, any(unit.converts for unit in units), on_gpu)
+    def of(specs: Sequence[LayerSpec[Any]], device: torch.device) -> "StackFootprint":
+        """Measure a stack from its layers' headers."""
+        on_gpu = device.type != "cpu"
+        return StackFootprint(
+            count=len(specs),
+            each=max((spec.nbytes for spec in specs), default=0),
+            stored=max((spec.stored_bytes for spec in specs), default=0),
+            computed=sum(spec.computed_bytes for spec in specs) if on_gpu else 0,
+            converts=any(spec.converts for spec in specs),
+            on_gpu=on_gpu,
+            # A plan for a GPU can be made on a machine that has none.
+            unified=(device.type != "cuda" or torch.cuda.is_available()) and has_unified_memory(device),
+        )
 
     def on_disk(self, placement: Placement) -> int:
-        return self.count - sum(placement)
+        """Return the number of layers that are read from disk at each use."""
+        return self.count - placement.resident - placement.pinned
 
     def held(self, placement: Placement) -> MemorySize:
-        """Between uses."""
-        buffers = 2 * self.stored * self.on_gpu if self.on_disk(placement) else 0
-        return MemorySize(placement.resident * self.each, placement.pinned * self.each + buffers + self.computed)
+        """Return the VRAM and RAM held between forward passes."""
+        held = MemorySize(placement.resident * self.each, placement.pinned * self.each) + self._on_host(self.computed)
+        if self.on_disk(placement):
+            held += self._staging()
+        return held
 
     def in_flight(self, placement: Placement) -> int:
-        """More device memory during a pass: two slots, and a layer from disk once more if it must be converted."""
+        """Return the extra VRAM during a forward pass: two slots, and the converted copy of a layer from disk."""
         slots = min(2, self.count - placement.resident)
-        if self.on_disk(placement):
-            return slots * max(self.stored, self.each) + self.each * self.converts
-        return slots * self.each
+        if not self.on_disk(placement):
+            return slots * self.each
+        converted = self.each if self.converts else 0
+        return slots * max(self.stored, self.each) + converted
 
     def loading(self, placement: Placement) -> MemorySize:
-        """The peak while it is first placed."""
-        held, reads = self.held(placement), placement.resident or (placement.pinned and self.converts)
-        passing = (self.stored + 2 * self.each) * self.converts if reads else 0
-        buffers = 2 * self.stored * self.on_gpu if reads and not self.on_disk(placement) else 0
-        return MemorySize(held.vram + passing, held.ram + buffers)
+        """Return the peak VRAM and RAM while the layers are first placed."""
+        peak = self.held(placement)
+        reads_to_device = placement.resident > 0 or (placement.pinned > 0 and self.converts)
+        if reads_to_device and self.converts:
+            peak += MemorySize(self.stored + 2 * self.each, 0)
+        if reads_to_device and not self.on_disk(placement):  # otherwise `held` has counted the staging buffers
+            peak += self._staging()
+        return peak
+
+    def peak(self, placement: Placement, work: float) -> float:
+        """Return the peak VRAM, while loading or during a forward pass whose activations take ``work`` bytes."""
+        running = self.held(placement).vram + self.in_flight(placement) + work
+        return max(self.loading(placement).vram, running)
 
     def place(self, room: MemorySize, work: float, *, offload: bool = False) -> Placement:
+        """Return the fastest placement that leaves ``work`` bytes of VRAM for activations."""
+
         def peak(placement: Placement) -> MemorySize:
             return MemorySize(self.peak(placement, work), self.loading(placement).ram)
 
         return self.best_placement(room, peak, offload=offload)
 
     def best_placement(self, room: MemorySize, peak: Callable[[Placement], MemorySize], *, offload: bool) -> Placement:
-        """As many as fit on the device, then as many as fit in host memory. If none fits, the leanest."""
-        for resident in range(0 if offload else self.count, -1, -1):
+        """Return as many layers as fit on the device, then as many as fit in RAM. If nothing fits, the leanest."""
+        most_resident = 0 if offload else self.count
+        for resident in range(most_resident, -1, -1):
             choices = (Placement(resident, pinned) for pinned in range(self.count - resident, 0, -1))
-            placement = next((choice for choice in choices if peak(choice).ram <= room.ram), Placement(resident))
+            fitting = (choice for choice in choices if peak(choice).ram <= room.ram)
+            placement = next(fitting, Placement(resident))
             if peak(placement).vram <= room.vram:
                 break
         return placement
 
-    def peak(self, placement: Placement, work: float) -> float:
-        return max(self.loading(placement).vram, self.held(placement).vram + self.in_flight(placement) + work)
-
     def describe(self, placement: Placement) -> str:
+        """Return a placement in words, such as "10 resident, 40 pinned"."""
         homes = {"resident": placement.resident, "pinned": placement.pinned, "from disk": self.on_disk(placement)}
         return ", ".join(f"{count} {home}" for home, count in homes.items() if count)
+
+    def _staging(self) -> MemorySize:
+        """Return the size of the two host buffers through which files are read to a GPU."""
+        return self._on_host(2 * self.stored if self.on_gpu else 0)
+
+    def _on_host(self, size: int) -> MemorySize:
+        return MemorySize(size, 0) if self.unified else MemorySize(0, size)

@@ -1,4 +1,4 @@
-"""Where a layer waits changes no bit, and a limit is kept or refused."""
+"""Where a model's layers wait changes no bit of its output, and a memory limit is kept or refused."""
 
 import re
 
@@ -18,7 +18,8 @@ from support.helpers import decoded, packed_inputs, predict
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("placement", [(0, 7), (0, 0), (2, 2), (6, 0)])
 def test_blocks(seven_blocks, device, placement, dtype):
-    loader, inputs = DitLoader.plan(open_checkpoint(seven_blocks), dtype), packed_inputs(device=device)
+    loader = DitLoader.plan(open_checkpoint(seven_blocks), dtype)
+    inputs = packed_inputs(device=device)
     expected = predict(loader.transformer(device, ExecutionConfig()), inputs)
     model = loader.transformer(device, ExecutionConfig(), TransformerPlacement(Placement(*placement), Placement()))
     for _ in range(2):
@@ -26,18 +27,22 @@ def test_blocks(seven_blocks, device, placement, dtype):
 
 
 def test_a_refusal_names_a_limit_that_works(seven_blocks, device):
-    options, inputs = {"device": device, "tokens": 300}, packed_inputs(device=device)
+    options = {"device": device, "tokens": 300}
     with pytest.raises(h3q.H3QError, match="needs") as refusal:
         h3q.load_transformer(seven_blocks, max_vram=1e-4, **options)
     enough = float(re.search(r"needs ([\d.]+) GiB", str(refusal.value))[1])
-    model = h3q.load_transformer(seven_blocks, max_vram=enough, **options)
-    assert torch.equal(predict(model, inputs), predict(h3q.load_transformer(seven_blocks, **options), inputs))
+    limited = h3q.load_transformer(seven_blocks, max_vram=enough, **options)
+    unlimited = h3q.load_transformer(seven_blocks, **options)
+    inputs = packed_inputs(device=device)
+    assert torch.equal(predict(limited, inputs), predict(unlimited, inputs))
 
 
 def test_the_video_decoder(model_folder, device):
-    vae, latents = open_video_vae(*[model_folder / "vae"] * 2, device), torch.randn(1, 24, 7, 18, 18)
+    folder = model_folder / "vae"
+    vae = open_video_vae(folder, folder, device)
+    latents = torch.randn(1, 24, 7, 18, 18)
     expected = decoded(vae, latents, 22, device, (2, 0), 4)
     for placement, tiles in (((0, 2), 3), ((0, 0), 1)):
         assert torch.equal(decoded(vae, latents, 22, device, placement, tiles), expected)
-    on_cpu = decoded(open_video_vae(*[model_folder / "vae"] * 2, torch.device("cpu")), latents, 22)
+    on_cpu = decoded(open_video_vae(folder, folder, torch.device("cpu")), latents, 22)
     assert (expected.float() - on_cpu).abs().max() <= 2
