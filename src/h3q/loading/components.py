@@ -1,26 +1,34 @@
-"""Opening a set of components and checking that they belong together. No weights are read."""
+"""Opening a set of components and checking that they belong together. No weights are loaded."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.kinds import AUDIO, TEXT, TRANSFORMER, VIDEO
+from h3q.checkpoint.published import variant_for
 from h3q.checkpoint.source import Checkpoint, open_checkpoint
-from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.config import ModelConfig
-from h3q.errors import H3QError
-from h3q.loading.paths import TOKENIZER, ModelPaths, check_task
+from h3q.errors import H3QError, printable
+from h3q.formats.layout import Format
+from h3q.loading.choose import component_width, transformer_widths
+from h3q.loading.paths import TOKENIZER, ModelPaths
+from h3q.loading.stand_ins import float_stand_in, pruned_int8_stand_in
 from h3q.loading.text_encoder import open_text_encoder
 from h3q.loading.tokenizer import open_tokenizer
 from h3q.loading.vae import open_audio_vae, open_video_vae
+from h3q.loading.variants import VARIANT_NAMES, variant_of
 from h3q.models.component import Component
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_ENCODER_FORMAT = Format("nvfp4", full_precision=True)
 
 
 @dataclass(frozen=True)
 class Components:
-    """Those that are still on the hub stand in at their published sizes, and can only be planned."""
+    """Everything that a task needs. A component that is still on the hub has a stand-in, which can only be planned."""
 
     checkpoint: Checkpoint
     text_encoder: Component
@@ -29,38 +37,81 @@ class Components:
     tokenizer: Any  # None until it is downloaded
 
 
-def open_vaes(found: ModelPaths, config: ModelConfig, device: torch.device) -> tuple[Component, Component]:
-    """Open the video and audio VAEs."""
-    paths, settings, absent = found.paths, found.settings, found.downloads
-    video_vae = open_video_vae(paths[VIDEO], settings[VIDEO], device, absent=VIDEO in absent).checked()
-    audio_vae = open_audio_vae(paths[AUDIO], settings[AUDIO], absent=AUDIO in absent).checked()
-    return video_vae, audio_vae
-
-
 def open_components(
     found: ModelPaths, config: ModelConfig, task: str, device: torch.device, dtype: torch.dtype
 ) -> Components:
-    """Open everything that a task needs."""
-    paths, settings, absent = found.paths, found.settings, found.downloads
-    if TRANSFORMER in absent:
-        checkpoint = random_checkpoint(Architecture())
-    else:
-        checkpoint = open_checkpoint(paths[TRANSFORMER], config.qkv_order)
-    arch = checkpoint.architecture
-    check_task(checkpoint.path, checkpoint.metadata, task)
-    encoder = open_text_encoder(
-        paths[TEXT], settings[TEXT], dtype, vision=task != "t2va", absent=TEXT in absent
-    ).checked()
+    """Open everything that a task needs, and check that it fits together."""
+    checkpoint = open_transformer(found, config, task)
+    text_encoder = open_encoder(found, config, task, dtype)
     video_vae, audio_vae = open_vaes(found, config, device)
-    language = encoder.model.config.text_config
-    for part, has, needs in (
-        (encoder, language.hidden_size, arch.text_dim),
-        (video_vae, video_vae.model.config.latent_channels, arch.latents_dim),
-        (audio_vae, audio_vae.model.config.latent_channels, arch.audio_latents_dim),
-    ):
-        if has != needs and not absent:
+    components = Components(checkpoint, text_encoder, video_vae, audio_vae, open_text_tokenizer(found, text_encoder))
+    check_compatible(components)
+    return components
+
+
+def open_transformer(found: ModelPaths, config: ModelConfig, task: str) -> Checkpoint:
+    """Open the transformer's checkpoint, and warn if its weights are for another task."""
+    path = found.paths[TRANSFORMER]
+    if found.awaits_default(TRANSFORMER):
+        return pruned_int8_stand_in(path)
+    if TRANSFORMER in found.downloads:
+        return float_stand_in(path)
+    checkpoint = open_checkpoint(path, config.qkv_order, allow_zeros=config.allow_zeros)
+    check_task(checkpoint, task)
+    return checkpoint
+
+
+def check_task(checkpoint: Checkpoint, task: str) -> None:
+    """Warn if a transformer's weights were trained for another task."""
+    held = variant_of(checkpoint) if checkpoint.files else None
+    needed = variant_for(task)
+    if held and held != needed:
+        log.warning(
+            "%s looks like %s weights, but this request needs %s ones, so the clip may be poor or ignore its inputs",
+            printable(checkpoint.path),
+            VARIANT_NAMES[held],
+            VARIANT_NAMES[needed],
+        )
+
+
+def open_encoder(found: ModelPaths, config: ModelConfig, task: str, dtype: torch.dtype) -> Component:
+    """Open the text encoder, with its vision tower unless the task has only text."""
+    needs_vision = task != "t2va"
+    encoder = open_text_encoder(
+        found.paths[TEXT],
+        found.settings[TEXT],
+        dtype,
+        vision=needs_vision,
+        absent=TEXT in found.downloads,
+        mmproj=found.llm_vision if needs_vision else None,
+        stand_in_format=_DEFAULT_ENCODER_FORMAT if found.awaits_default(TEXT) else None,
+    )
+    return encoder.checked(config.allow_zeros)
+
+
+def open_vaes(found: ModelPaths, config: ModelConfig, device: torch.device) -> tuple[Component, Component]:
+    """Open the video and audio VAEs."""
+    video_vae = open_video_vae(found.paths[VIDEO], found.settings[VIDEO], device, absent=VIDEO in found.downloads)
+    audio_vae = open_audio_vae(found.paths[AUDIO], found.settings[AUDIO], absent=AUDIO in found.downloads)
+    return video_vae.checked(config.allow_zeros), audio_vae.checked(config.allow_zeros)
+
+
+def open_text_tokenizer(found: ModelPaths, text_encoder: Component) -> Any:
+    """Open the tokenizer for a text encoder. Return None if it has yet to be downloaded."""
+    if TOKENIZER in found.downloads:
+        return None
+    return open_tokenizer(found.paths[TOKENIZER], text_encoder.model.config.text_config.vocab_size)
+
+
+def check_compatible(components: Components) -> None:
+    """Refuse a text encoder or VAE whose channels aren't those that the transformer takes. Stand-ins pass."""
+    checkpoint = components.checkpoint
+    needed = transformer_widths(checkpoint.architecture)
+    others = {TEXT: components.text_encoder, VIDEO: components.video_vae, AUDIO: components.audio_vae}
+    for kind, component in others.items():
+        width = component_width(component, kind)
+        if checkpoint.files and component.files and width != needed[kind]:
             raise H3QError(
-                f"{part.path} has {has} channels, but {checkpoint.path} takes {needs}. Use parts of one model."
+                f"{component.path} has {width} channels, but {checkpoint.path} takes {needed[kind]}. "
+                "Use components of one model."
             )
-    tokenizer = None if TOKENIZER in absent else open_tokenizer(paths[TOKENIZER], language.vocab_size)
-    return Components(checkpoint, encoder, video_vae, audio_vae, tokenizer)

@@ -1,78 +1,259 @@
-"""Where each part comes from: the file that was named, a ComfyUI models folder, or ``--model``."""
+"""Where each component comes from: a named file, ``--comfy-models``, ``--model``, or the default download."""
 
-import logging
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from h3q.checkpoint import source as checkpoint_source
 from h3q.checkpoint.kinds import AUDIO, TEXT, TRANSFORMER, VIDEO
-from h3q.checkpoint.layouts.text_encoder import is_used
+from h3q.checkpoint.published import COMFY_REPO, COMFY_REVISION, OFFICIAL_REPO, OFFICIAL_REVISION, variant_for
 from h3q.config import ModelConfig
-from h3q.console import ConsoleReporter
-from h3q.errors import printable
-from h3q.loading import comfy_folder
-from h3q.loading.hub import DEFAULT_MODEL, model_folder
+from h3q.console import size_text
+from h3q.errors import H3QError, listing
+from h3q.loading import hub
+from h3q.loading.choose import OPTIONS, Search
+from h3q.loading.comfy_folder import EMBEDDINGS, ComfyFolder, open_comfy_folder
+from h3q.loading.download import download_files, is_offline
+from h3q.loading.hub_cache import HubFile, cache_folder, write_ref
+from h3q.loading.model_folder import EVERYTHING, TOKENIZER, find_component, subfolder_names
+from h3q.loading.variants import VARIANT_NAMES, variant_of_folder
+from h3q.paths import user_path
 
-log = logging.getLogger(__name__)
+__all__ = ["EVERYTHING", "TOKENIZER", "ModelPaths", "download_components", "locate_components"]
 
-TOKENIZER = "tokenizer"
-EVERYTHING = (TRANSFORMER, TEXT, VIDEO, AUDIO, TOKENIZER)
-_COMFY_TOKENIZER = "comfy/text_encoders/qwen25_tokenizer"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_MAX_PROBLEMS_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class ModelPaths:
+    """Where each component is, or will be once it is downloaded. The tables are keyed by kind."""
+
     paths: dict[str, Path]
-    settings: dict[str, Path]  # folders that may hold a part's config.json
-    downloads: dict[str, int]  # bytes that a dry run left on the hub
+    settings: dict[str, Path | None]  # folders whose config.json, if there is one, replaces the released model's
+    downloads: dict[str, int]  # bytes that are still on the hub
     notes: list[str]  # what was chosen and why, for the user
+    embedding_folders: list[Path] = field(default_factory=list)  # ComfyUI's, for ``embedding:NAME`` in a prompt
+    llm_vision: Path | None = None  # the text encoder's vision tower, if that is a file of its own
+    missing: dict[str, list[HubFile]] = field(default_factory=dict)  # the files behind ``downloads``
+
+    def awaits_default(self, kind: str) -> bool:
+        """Return whether a component is one of Comfy-Org's files and has yet to be downloaded."""
+        return any(file.repo == COMFY_REPO for file in self.missing.get(kind, []))
 
 
 def locate_components(config: ModelConfig, kinds: tuple[str, ...], task: str) -> ModelPaths:
     """Find each component, fetching no weights. Those that are still on the hub are listed in ``downloads``."""
-    return _locate(config, kinds, task, fetch=False)
+    return _Locator(config, kinds, task).locate()
 
 
 def download_components(
     config: ModelConfig, kinds: tuple[str, ...], task: str, on_progress: Callable[[int, int], None]
 ) -> ModelPaths:
-    """Fetch what ``locate_components`` left on the hub. ``on_progress`` gets the bytes done and in all."""
-    return _locate(config, kinds, task, fetch=True)
+    """Fetch what ``locate_components`` left on the hub.
+
+    ``on_progress`` is called in this thread with the bytes done and in all, and may raise to cancel.
+    """
+    locator = _Locator(config, kinds, task)
+    found = locator.locate()
+    files = [file for files in found.missing.values() for file in files]
+    if not files:
+        return found
+    if is_offline():
+        raise H3QError(
+            f"the {listing(list(found.missing))} would have to be downloaded, but HF_HUB_OFFLINE is set. "
+            f"{locator.reasons()}Unset it, or give local files."
+        )
+    download_files(files, on_progress)
+    for repo, commit in {(file.repo, file.commit) for file in files}:
+        is_pinned = commit in (COMFY_REVISION, OFFICIAL_REVISION)
+        write_ref(repo, "h3q" if is_pinned else "main", commit)
+    return locate_components(config, kinds, task)
 
 
-def _locate(sources: ModelConfig, kinds: tuple[str, ...], task: str, *, fetch: bool) -> ModelPaths:
-    model, report, notes = sources.model or DEFAULT_MODEL, ConsoleReporter(), []
-    files = {TRANSFORMER: sources.diffusion_model, TEXT: sources.llm, VIDEO: sources.vae, AUDIO: sources.audio_vae}
-    paths = {kind: path for kind, path in files.items() if path and kind in kinds}
-    if sources.comfy_models:
-        models = Path(sources.comfy_models).expanduser()
-        for kind, path in comfy_folder.choose(models, set(kinds) - paths.keys(), task).items():
-            notes.append(f"{kind}: {path}")
-            paths[kind] = path
-        beside = [folder / _COMFY_TOKENIZER for folder in (models, models.resolve().parent)]
-        if model == DEFAULT_MODEL and (tokenizer := next(filter(Path.is_dir, beside), None)):
-            paths[TOKENIZER] = tokenizer
+class _Locator:
+    """Fills in the components of one request, from each source in turn."""
 
-    subfolders = {TEXT: "text_encoder", VIDEO: "vae", AUDIO: "audio_vae", TOKENIZER: "tokenizer"}
-    subfolders[TRANSFORMER] = "transformer_ref" if task == "ref2va" else "transformer"
-    wanted = {TEXT: partial(is_used, vision=task != "t2va")}
-    missing = {subfolders[kind]: wanted.get(kind, lambda name: True) for kind in kinds if kind not in paths}
-    folder = Path(model).expanduser()
-    downloads: dict[str, int] = {}
-    if missing or model != DEFAULT_MODEL:
-        folder, downloads = model_folder(model, missing, report, fetch=fetch)
-    settings = {kind: folder / name for kind, name in subfolders.items()}
-    return ModelPaths(
-        {kind: settings[kind] for kind in kinds} | paths,
-        settings | {kind: path for kind, path in paths.items() if path.is_dir()},
-        {kind: downloads[name] for kind, name in subfolders.items() if downloads.get(name)},
-        notes,
-    )
+    def __init__(self, config: ModelConfig, kinds: tuple[str, ...], task: str) -> None:
+        self.config = config
+        self.kinds = kinds
+        self.task = task
+        self.folder, self.repo = _parse_model(config.model)
+        self.paths: dict[str, Path] = {}
+        self.settings = {kind: self._settings_folder(kind) for kind in kinds}
+        self.missing: dict[str, list[HubFile]] = {}
+        self.llm_vision = config.llm_vision
+        self.other_variant: Path | None = None  # a transformer for the other task, as a last resort
+        self.comfy_folders: list[ComfyFolder] = []
+        self.notes: list[str] = []
+        self.problems: list[str] = []
+
+    def locate(self) -> ModelPaths:
+        self._take_named_files()
+        if self.config.comfy_models:
+            self._search(user_path(self.config.comfy_models))
+        if self.folder:
+            self._take_from_folder(self.folder)
+        elif self.repo in (None, COMFY_REPO):
+            self._take_comfy_tokenizer()
+            self._take_defaults()
+        else:
+            self._take_from_repository(str(self.repo))
+        self._explain_other_variant()
+        return self._result()
+
+    def reasons(self) -> str:
+        """Return why files were passed over, as sentences for an error message."""
+        problems = list(dict.fromkeys(self.problems))
+        return f"{listing(problems, most=2, separator=' ')} " if problems else ""
+
+    def _lacking(self) -> list[str]:
+        return [kind for kind in self.kinds if kind not in self.paths]
+
+    def _settings_folder(self, kind: str) -> Path | None:
+        if self.folder:
+            return find_component(self.folder, kind, self.task)
+        if self.repo and self.repo != COMFY_REPO:
+            return hub.repository(self.repo).settings_folder(kind, self.task)
+        return None
+
+    def _take_named_files(self) -> None:
+        config = self.config
+        named = {TRANSFORMER: config.diffusion_model, TEXT: config.llm, VIDEO: config.vae, AUDIO: config.audio_vae}
+        self.paths = {kind: user_path(path) for kind, path in named.items() if path and kind in self.kinds}
+        if TRANSFORMER in self.paths:
+            self.paths[TRANSFORMER] = checkpoint_source.locate(self.paths[TRANSFORMER], self.task)
+
+    def _search(self, folder: Path) -> None:
+        """Take what a folder in ComfyUI's layout has."""
+        comfy = open_comfy_folder(folder)
+        choice = Search(comfy, self.config, self.task, self.settings, dict(self.paths)).choose(self._lacking())
+        self.comfy_folders.append(comfy)
+        self.paths |= choice.paths
+        if TEXT in choice.paths:
+            self.llm_vision = choice.mmproj
+        self.other_variant = self.other_variant or choice.other_variant
+        self.notes += comfy.notes + choice.notes
+        self.problems += choice.problems
+
+    def _take_comfy_tokenizer(self) -> None:
+        tokenizer = next(filter(None, (comfy.tokenizer() for comfy in self.comfy_folders)), None)
+        if tokenizer and TOKENIZER in self._lacking():
+            self.paths[TOKENIZER] = tokenizer
+
+    def _take_from_folder(self, folder: Path) -> None:
+        """Take the rest from a local ``--model``. No weights are downloaded for it."""
+        is_comfy_layout = _has_comfy_layout(folder)
+        if is_comfy_layout:
+            self._search(folder)
+        for kind in self._lacking():
+            subfolder = find_component(folder, kind, self.task)
+            if subfolder and not (is_comfy_layout and subfolder == folder / "vae"):
+                self.paths[kind] = subfolder
+        self._take_comfy_tokenizer()
+        if is_comfy_layout and TOKENIZER in self._lacking():  # Comfy-Org's repository has none
+            self._take(TOKENIZER, hub.default_source(TOKENIZER, self.task))
+        if TRANSFORMER in self._lacking():
+            self._take_other_variant(folder)
+        if lacking := self._lacking():
+            kind = lacking[0]
+            what = f"usable {kind}" if is_comfy_layout else f"{subfolder_names(kind, self.task)[0]} folder"
+            option = f", or give {OPTIONS[kind]}" if kind in OPTIONS else ""
+            raise H3QError(
+                f"{folder} has no {what}. {self.reasons()}Copy it there from the MiniMax-H3 repository{option}."
+            )
+
+    def _take_other_variant(self, folder: Path) -> None:
+        """Fall back on weights for the other task: those that a search found, or those of FL2VA/ or Ref2VA/ alone."""
+        plain = folder / "transformer"
+        if self.other_variant:
+            self.paths[TRANSFORMER] = self.other_variant
+        elif plain.is_dir() and variant_of_folder(plain):
+            self.paths[TRANSFORMER] = plain
+
+    def _take_defaults(self) -> None:
+        for kind in self._lacking():
+            source = hub.default_source(kind, self.task, official_too=self.repo is None)
+            if kind == TRANSFORMER and self.other_variant and source.missing and is_offline():
+                source = hub.Source(self.other_variant)
+            self._take(kind, source)
+
+    def _take_from_repository(self, repo: str) -> None:
+        if repo == OFFICIAL_REPO:  # ComfyUI's tokenizer gives the same tokens
+            self._take_comfy_tokenizer()
+        if lacking := self._lacking():
+            for kind, source in hub.repository(repo).sources(lacking, self.task).items():
+                self._take(kind, source)
+
+    def _take(self, kind: str, source: hub.Source) -> None:
+        self.paths[kind] = source.path
+        if source.missing:
+            self.missing[kind] = source.missing
+        if source.note:
+            self.notes.append(source.note)
+
+    def _explain_other_variant(self) -> None:
+        if not self.other_variant:
+            return
+        needed = VARIANT_NAMES[variant_for(self.task)]
+        if self.paths[TRANSFORMER] == self.other_variant:
+            self.notes.append(f"{TRANSFORMER}: {self.other_variant}, since no {needed} weights can be had")
+        else:
+            self.notes.append(
+                f"{self.other_variant} is for another task, so {needed} weights are used instead; "
+                "--diffusion-model would run it anyway"
+            )
+
+    def _result(self) -> ModelPaths:
+        # At least 1, since a download that stopped after its last byte must still be finished.
+        downloads = {kind: max(sum(file.bytes_left() for file in files), 1) for kind, files in self.missing.items()}
+        problems = list(dict.fromkeys(self.problems))
+        notes = [f"passed over: {problem}" for problem in problems[:_MAX_PROBLEMS_SHOWN]]
+        if len(problems) > _MAX_PROBLEMS_SHOWN:
+            notes.append(f"passed over {len(problems) - _MAX_PROBLEMS_SHOWN} more files")
+        notes += self.notes + self._download_notes(downloads)
+        return ModelPaths(
+            paths={kind: self.paths[kind] for kind in self.kinds},
+            settings=self.settings | {kind: path for kind, path in self.paths.items() if path.is_dir()},
+            downloads=downloads,
+            notes=list(dict.fromkeys(notes)),
+            embedding_folders=[folder for comfy in self.comfy_folders for folder in comfy.folders(EMBEDDINGS)],
+            llm_vision=self.llm_vision,
+            missing=self.missing,
+        )
+
+    def _download_notes(self, downloads: dict[str, int]) -> list[str]:
+        notes = []
+        if downloads and self.config.comfy_models:
+            notes.append(f"{self.config.comfy_models} has no usable {listing(list(downloads))} for this request")
+        for repo in dict.fromkeys(files[0].repo for files in self.missing.values()):
+            sizes = {kind: size for kind, size in downloads.items() if self.missing[kind][0].repo == repo}
+            detail = ", ".join(f"{kind} {size_text(size)}" for kind, size in sizes.items())
+            notes.append(f"to download: {size_text(sum(sizes.values()))} from {repo} into {cache_folder()} ({detail})")
+        return notes
 
 
-def check_task(path: Path, metadata: dict[str, str], task: str) -> None:
-    label = comfy_folder.trained_for(path, metadata)
-    if label and (label == "ref2va") != (task == "ref2va"):
-        needed = "Ref2VA" if task == "ref2va" else "FL2VA"
-        log.warning("%s looks like %s weights, but this request needs %s ones", printable(path), label, needed)
+def _parse_model(model: str | Path | None) -> tuple[Path | None, str | None]:
+    """Return ``--model`` as a local folder or as a hub id. At most one of the two is set."""
+    if not model:
+        return None, None
+    folder = user_path(model)
+    if folder.is_dir():
+        return folder, None
+    if folder.exists():
+        raise H3QError(f"{model} is a file, but --model takes a folder. Use --diffusion-model for it.")
+    if isinstance(model, str) and _HUB_ID.fullmatch(model):
+        for known in (COMFY_REPO, OFFICIAL_REPO):
+            if model.lower() == known.lower():
+                return None, known
+        if not folder.parent.is_dir():  # "models/h3" beside a models folder is a mistyped path
+            return None, model
+    raise H3QError(f"{model} does not exist. Give a model folder, or a hub id such as owner/name.")
+
+
+def _has_comfy_layout(folder: Path) -> bool:
+    """Return whether a ``--model`` folder is laid out like Comfy-Org's repository."""
+    if (folder / "diffusion_models").is_dir() or (folder / "text_encoders").is_dir():
+        return True
+    return any((folder / "vae").glob("minimax_h3_*.safetensors"))
