@@ -21,10 +21,12 @@ from h3q.models.dit.execution import ExecutionConfig
 def main():
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TRITON_CACHE_DIR"] = cache
-        arch, device = Architecture(num_layers=1), pick_device("cuda")
+        arch = Architecture(num_layers=1)
+        device = pick_device("cuda")
 
         def timed(label, work):
-            start, before = time.perf_counter(), len(list(Path(cache).rglob("*.cubin")))
+            start = time.perf_counter()
+            before = len(list(Path(cache).rglob("*.cubin")))
             result = work()
             torch.cuda.synchronize()
             compiled = len(list(Path(cache).rglob("*.cubin"))) - before

@@ -22,15 +22,14 @@ from h3q.models.linear import Linear
 
 @torch.no_grad()
 def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(name),
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text(encoding="utf-8").split())
     errors = {}
 
     def measure(module, inputs, exact):
-        weight, x = module.weight.bfloat16(), inputs[0][0].bfloat16()
+        weight = module.weight.bfloat16()
+        x = inputs[0][0].bfloat16()
 
         def add(label, dense, y):
             # Each token counts alike; otherwise the first one's huge activations would be the whole figure.
@@ -43,10 +42,8 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
             dense = codec.decode(tensors, fmt, weight.shape)
             add(format, dense, Linear(tensors, fmt, weight.shape)(x))
             if format == "fp8":
-                rows, codes = (
-                    quantize_activations_torch(x, Encoding(torch.float8_e4m3fn)),
-                    codec.operand(tensors, fmt, weight.shape),
-                )
+                rows = quantize_activations_torch(x, Encoding(torch.float8_e4m3fn))
+                codes = codec.operand(tensors, fmt, weight.shape)
                 add("fp8, with FP8 inputs", dense, matmul_torch(rows, codes, x.dtype))
 
     for module in model.model.layers.modules():

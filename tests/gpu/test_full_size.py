@@ -20,11 +20,13 @@ LIST = json.loads((DATA / "h3-tensors.json").read_text())
 
 
 def sparse_source(variant, path):
-    entries, end = {"__metadata__": LIST["variants"][variant]["metadata"]}, 0
+    entries = {"__metadata__": LIST["variants"][variant]["metadata"]}
+    end = 0
     for group in LIST["variants"][variant]["groups"]:
         for pattern, (dtype, shape) in LIST["groups"][group].items():
             for name in dict.fromkeys(pattern.format(block=i, refiner=i % 2) for i in range(50)):
-                start, end = end, end + math.prod(shape) * (4 if dtype == "F32" else 2)
+                start = end
+                end = end + math.prod(shape) * (4 if dtype == "F32" else 2)
                 entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     with path.open("wb") as file:
@@ -47,13 +49,15 @@ def sparse_output(plan, path):
 @pytest.mark.parametrize("variant", LIST["variants"])
 @pytest.mark.parametrize("format", ["int8", "fp8", "nvfp4", "w4a8"])
 def test_each_variant_in_each_format(cli, tmp_path, variant, format):
-    expected, source = LIST["variants"][variant], sparse_source(variant, tmp_path / "source")
+    expected = LIST["variants"][variant]
+    source = sparse_source(variant, tmp_path / "source")
     summary = h3q.inspect(source)
     assert (summary["variant"], summary["faults"]) == (variant, [])
     assert (summary["architecture"], summary["tensor_count"]) == (expected["detected"], expected["tensor_count"])
 
     path = sparse_output(plan_conversion(open_checkpoint(source), format), tmp_path / "output")
-    summary, count = json.loads(cli("inspect", path, "--json")[1]), 250 if variant == "omniref" else 200
+    summary = json.loads(cli("inspect", path, "--json")[1])
+    count = 250 if variant == "omniref" else 200
     assert (summary["formats"], summary["faults"], summary["architecture"]) == (
         {format: count},
         [],

@@ -19,7 +19,10 @@ def int8(request):
     return partial(h3q.attention, kind="int8"), "cuda" if request.param == "cuda" else "cpu"
 
 
-@pytest.mark.parametrize(("tokens", "head_dim"), [(77, 64), (4096, 64), (4096, 128), (32700, 128), (250_000, 128)])
+@pytest.mark.parametrize(
+    ("tokens", "head_dim"),
+    [(77, 64), (4096, 64), (4096, 128), (32700, 128), pytest.param(250_000, 128, marks=pytest.mark.slow)],
+)
 def test_gaussian(int8, tokens, head_dim):
     attention, device = int8
     q, k, v = gaussian(tokens, 1, device, head_dim)
@@ -33,6 +36,7 @@ def test_values_with_a_mean(int8):
     assert error(attention(q, k, v) - 2, exact(q, k, v) - 2) < 0.045
 
 
+@pytest.mark.slow
 def test_block_49(int8):
     attention, device = int8
     q, k, v = block_49(4096, 56, device)
@@ -45,14 +49,17 @@ def test_a_sink_doesnt_silence_the_many_small_weights(int8, place):
     attention, device = int8
     q, k, v = gaussian(32768, 1, device).float() * torch.tensor([0.1, 1, 1], device=device).view(3, 1, 1, 1, 1)
     q, k[..., 0], v[..., 0] = q[:, :, :64], 0, 1
-    q[..., 0], k[:, :, place, 0], v[:, :, place, 0] = 11.3, 11.1, 0
+    q[..., 0] = 11.3
+    k[:, :, place, 0] = 11.1
+    v[:, :, place, 0] = 0
     assert error(attention(q, k, v)[..., 0], exact(q, k, v)[..., 0]) < 0.05
 
 
 def test_scores_that_fall_tile_after_tile_dont_overflow(int8):
     attention, device = int8
     q, k, v = gaussian(2048, 1, device)
-    q[..., 0], k[..., 0] = 40, -20 * (torch.arange(2048, device=device) // 128)
+    q[..., 0] = 40
+    k[..., 0] = -20 * (torch.arange(2048, device=device) // 128)
     assert attention(q, k, v).isfinite().all()
 
 

@@ -19,7 +19,10 @@ from support.helpers import packed_inputs, predict
 from support.offline_gpu import compiling
 
 triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="swaps Triton's driver, which a GPU's tests need")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="swaps Triton's driver, which a GPU's tests need"),
+]
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 CPU = torch.device("cpu")
@@ -55,10 +58,12 @@ def launched_kernel_names():
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_kernels_fit_each_generation(capability):
+    from h3q.kernels.triton import exact_attention
     from h3q.kernels.triton.launch import probe
 
     with compiling(capability) as kernels:
         probe(CPU)
+        exact_attention.attend(*torch.empty(3, 1, 2, 200, 128).bfloat16())
         for format in WRITABLE:
             predict(real_width_model(format), packed_inputs(40, text_dim=5120))
         predict(real_width_model("int8", attention="int8"), packed_inputs(40, text_dim=5120))
@@ -68,7 +73,8 @@ def test_kernels_fit_each_generation(capability):
             h3q.attention(*torch.empty(3, 1, 2, 200, 128), kind="sol")
             for dtype, head_dim in ((torch.float32, 128), (torch.float16, 64)):
                 h3q.attention(*torch.empty(3, 1, 2, 200, head_dim, dtype=dtype), kind="int8")
-        weight, x = torch.empty(5376, 14336, dtype=torch.int8), torch.empty(3, 2 * 14336, dtype=torch.float16)
+        weight = torch.empty(5376, 14336, dtype=torch.int8)
+        x = torch.empty(3, 2 * 14336, dtype=torch.float16)
         h3q.int8_linear(x, weight, torch.ones(1), x[0, :5376], input_act="swiglu")
     others = set() if capability == 90 else {"_hopper_attention8_kernel", "_hopper_matmul_kernel"}
     assert {kernel.name for kernel in kernels.values()} == launched_kernel_names() - others

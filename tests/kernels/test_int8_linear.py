@@ -1,3 +1,5 @@
+"""``h3q.int8_linear`` against ComfyUI, comfy-kitchen and the rotation's closed form."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,7 +24,8 @@ def test_rotation_matches_its_closed_form_and_leaves_its_input_alone(group, runs
 @pytest.mark.parametrize("name", ["int8_row", "int8_convrot"])
 def test_matches_comfyui(device, name):
     data = load_file(DATA / "linear_formats.safetensors", device=str(device))
-    weight, scale = data[f"{name}.weight"], data[f"{name}.weight_scale"]
+    weight = data[f"{name}.weight"]
+    scale = data[f"{name}.weight_scale"]
     y = h3q.int8_linear(data["source.x"].float(), weight, scale, convrot=name == "int8_convrot")
     assert error(y, data[f"expect.{name}.y_f32"]) < 1e-6
 
@@ -44,6 +47,7 @@ def test_the_blocks_silu_is_pytorchs_on_every_value(device, dtype):
     torch.testing.assert_close(silu, F.silu(gate), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [torch.randn, outlier_heavy])
 @pytest.mark.parametrize("input_act", [None, "swiglu"])
 def test_error_is_no_larger_than_comfy_kitchens(device, make, input_act):
@@ -64,7 +68,8 @@ def test_error_is_no_larger_than_comfy_kitchens(device, make, input_act):
 
 
 def test_ragged_strided_empty_and_zero_inputs(device):
-    dense, bias = torch.randn(37, 77, device=device), torch.randn(37, device=device)
+    dense = torch.randn(37, 77, device=device)
+    bias = torch.randn(37, device=device)
     weight, scale = int8_weight(dense, 1)
     x = torch.randn(2, 5, 154, device=device)[..., ::2]
 
@@ -117,7 +122,8 @@ def real_layer(n, k):
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_fused_swiglu_has_the_same_bits_at_full_size(dtype):
-    x, layer = 3 * torch.randn(32700, 2 * 14336, device="cuda", dtype=dtype), real_layer(5376, 14336)
+    x = 3 * torch.randn(32700, 2 * 14336, device="cuda", dtype=dtype)
+    layer = real_layer(5376, 14336)
     gate, up = x.chunk(2, dim=-1)
     differ = h3q.int8_linear(x, *layer, input_act="swiglu") != h3q.int8_linear(F.silu(gate) * up, *layer)
     assert (int(differ.sum()), differ.numel()) == (0, 175_795_200)
@@ -127,6 +133,7 @@ def test_fused_swiglu_has_the_same_bits_at_full_size(dtype):
 @pytest.mark.large
 @pytest.mark.parametrize(("n", "k", "input_act"), [(28672, 5376, None), (5376, 14336, "swiglu"), (256, 25600, None)])
 def test_the_last_rows_past_32_bit_offsets(n, k, input_act):
-    x, layer = torch.randn(120_000, k * (2 if input_act else 1), device="cuda", dtype=torch.bfloat16), real_layer(n, k)
+    x = torch.randn(120_000, k * (2 if input_act else 1), device="cuda", dtype=torch.bfloat16)
+    layer = real_layer(n, k)
     last = h3q.int8_linear(x, *layer, input_act=input_act)[-200:]
     assert torch.equal(last, h3q.int8_linear(x[-200:].clone(), *layer, input_act=input_act))

@@ -1,22 +1,23 @@
 """Each Triton kernel against its twin: on a GPU, and otherwise in Triton's interpreter."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import h3q
+from h3q.arithmetic import ceil_div
+from h3q.kernels import selftest, trust
 from h3q.kernels.activations import Encoding, Operand, quantize_activations, quantize_activations_torch
-from h3q.kernels.attention8 import int8_attention, int8_attention_torch
-from h3q.kernels.backend import backend_for
+from h3q.kernels.attention8 import int8_attention, int8_attention_torch, value_type_of
+from h3q.kernels.backend import OPERATIONS, backend_for, kernel_for
 from h3q.kernels.elementwise import Norm, Residual
 from h3q.kernels.matmul import matmul, matmul_torch
 from h3q.kernels.rope import NormRope, Rotary, norm_rope_, norm_rope_torch_
 from h3q.kernels.routing import Segment, sol_pattern, vsa_pattern
 from h3q.kernels.sparse import sparse_attention, sparse_attention_torch
 from h3q.kernels.unpack import Packed, unpack, unpack_torch
+from support.attention_cases import exact
 from support.helpers import FLOAT_TYPES, error, outlier_heavy
 from support.offline_gpu import interpreting
 
@@ -24,23 +25,22 @@ pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-@pytest.mark.skipif(INTERPRETED or torch.cuda.is_available(), reason="the tests below run directly")
-def test_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-4000:]
-    assert " passed, 1 skipped" in run.stdout
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]  # test_interpreter.py runs this file where there is no GPU
 
 
-@pytest.fixture(params=["auto"] if INTERPRETED else ["auto", "portable"])
+@pytest.fixture(params=["auto"] if INTERPRETED else ["auto", "portable", "plain"])
 def kernels(request, monkeypatch):
-    """Makes the default device one that runs kernels, through each load path."""
-    if not INTERPRETED and not torch.cuda.is_available():
-        pytest.skip("covered by test_in_the_interpreter")
-    monkeypatch.setenv("H3Q_KERNELS", request.param)
+    """Make the default device one that runs kernels: its fastest, an RTX card's, or plain Triton alone."""
+    monkeypatch.setenv("H3Q_KERNELS", "auto" if request.param == "auto" else "portable")
+    if INTERPRETED:
+        with interpreting():
+            yield
+        return
+    # No kernel may be passed over here for failing its first check.
+    monkeypatch.setattr(trust, "is_trusted", lambda _, variant, device: request.param != "plain" or variant == "plain")
     backend_for.cache_clear()
-    with interpreting() if INTERPRETED else torch.device("cuda"):
-        assert INTERPRETED or backend_for(torch.empty(0).device).triton
+    with torch.device("cuda"):
+        assert backend_for(torch.empty(0).device).triton
         yield
     backend_for.cache_clear()
 
@@ -64,13 +64,14 @@ def random_norm(rows, width, dtype):
     ("width", "rotation"), [(5376, 256), (14336, 256), (2688, 64), (48, 16), (12, 4), (77, 1), (8192, 4096)]
 )
 @pytest.mark.parametrize("prologue", ["plain", "norm", "swiglu"])
-def test_encode(kernels, dtype, width, rotation, prologue):
+def test_quantize_activations(kernels, dtype, width, rotation, prologue):
     rows = 3 if INTERPRETED else 67
     x = outlier_heavy(rows, (2 if prologue == "swiglu" else 1) * width, None).div(1000).to(dtype)
     x[1] = 0
     options = {"norm": random_norm(rows, width, dtype)} if prologue == "norm" else {"swiglu": prologue == "swiglu"}
     encoding = Encoding(torch.int8, rotation)
-    actual, expected = quantize_activations(x, encoding, **options), quantize_activations_torch(x, encoding, **options)
+    actual = quantize_activations(x, encoding, **options)
+    expected = quantize_activations_torch(x, encoding, **options)
     if INTERPRETED and (prologue, dtype) == ("swiglu", torch.float32):  # a CPU's F.silu has an exp of its own
         assert error(actual.values * actual.scale[:, None], expected.values * expected.scale[:, None]) < 1e-3
     else:
@@ -81,7 +82,8 @@ def test_encode(kernels, dtype, width, rotation, prologue):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("width", [64, 5376])
 def test_norm_alone(kernels, dtype, width):
-    x, norm = outlier_heavy(5, width, None).to(dtype), random_norm(5, width, dtype)
+    x = outlier_heavy(5, width, None).to(dtype)
+    norm = random_norm(5, width, dtype)
     assert_same(quantize_activations(x, None, norm=norm), quantize_activations_torch(x, None, norm=norm))
 
 
@@ -108,11 +110,12 @@ def test_a_non_finite_value_reaches_its_rows_scale(kernels, poison):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("heads", "head_dim", "pairs"), [(11, 128, 48), (1, 64, 24), (2, 24, 9)])
 def test_norm_rope(kernels, dtype, heads, head_dim, pairs):
-    qkv, angles = torch.randn(9, 3, heads, head_dim).to(dtype), 9 * torch.randn(9, pairs)
-    turn = NormRope(*torch.randn(2, head_dim).to(dtype), 1e-5, Rotary(angles.cos(), angles.sin()))
+    qkv = torch.randn(9, 3, heads, head_dim).to(dtype)
+    angles = 9 * torch.randn(9, pairs)
+    settings = NormRope(*torch.randn(2, head_dim).to(dtype), 1e-5, Rotary(angles.cos(), angles.sin()))
     expected = qkv.clone()
-    norm_rope_torch_(expected, turn)
-    norm_rope_(qkv, turn)
+    norm_rope_torch_(expected, settings)
+    norm_rope_(qkv, settings)
     assert torch.equal(qkv, expected)
 
 
@@ -136,10 +139,13 @@ def random_operand(kind, *shape):
     "epilogue", ["bias", "swiglu", "residual", "heads", "swiglu and addend", "residual and addend"]
 )
 def test_matmul(kernels, kind, dtype, tolerance, m, n, k, epilogue):
-    x, w = random_operand(kind, m, k), random_operand(kind, n, k)
+    x = random_operand(kind, m, k)
+    w = random_operand(kind, n, k)
     if epilogue == "heads":
         w = Operand(*(part if part is None else part[:, 1:3] for part in random_operand(kind, 3, 4, n // 2, k)))
-    stream, gate, index = torch.randn(m, n).to(dtype), torch.randn(3, 6, n).to(dtype)[:, 2], torch.randint(3, (m,))
+    stream = torch.randn(m, n).to(dtype)
+    gate = torch.randn(3, 6, n).to(dtype)[:, 2]
+    index = torch.randint(3, (m,))
     bias = torch.randn(n).to(dtype) if epilogue == "bias" else None
     addend = torch.randn(m, n).to(dtype) if "addend" in epilogue else None
 
@@ -147,7 +153,8 @@ def test_matmul(kernels, kind, dtype, tolerance, m, n, k, epilogue):
         residual = Residual(stream.clone(), gate, index.int()) if "residual" in epilogue else None
         return function(x, w, dtype, bias=bias, addend=addend, swiglu="swiglu" in epilogue, residual=residual)
 
-    actual, expected = run(matmul), run(matmul_torch)
+    actual = run(matmul)
+    expected = run(matmul_torch)
     assert actual.shape == expected.shape
     assert error(actual, expected) <= tolerance
 
@@ -156,8 +163,10 @@ def test_matmul(kernels, kind, dtype, tolerance, m, n, k, epilogue):
 def test_fp8(kernels, m, n, k):
     if not INTERPRETED and not backend_for(torch.empty(0).device).fp8:
         pytest.skip("needs FP8 tensor cores")
-    encoding, dense = Encoding(torch.float8_e4m3fn), outlier_heavy(m, k, None).bfloat16()
-    x, w = quantize_activations(dense, encoding), quantize_activations(torch.randn(n, k), encoding)
+    encoding = Encoding(torch.float8_e4m3fn)
+    dense = outlier_heavy(m, k, None).bfloat16()
+    x = quantize_activations(dense, encoding)
+    w = quantize_activations(torch.randn(n, k), encoding)
     assert_same(x, quantize_activations_torch(dense, encoding))
     # FP8 tensor cores keep about 14 bits while they add.
     assert error(matmul(x, w, torch.float32), matmul_torch(x, w, torch.float32)) < 5e-3
@@ -167,8 +176,8 @@ def test_fp8(kernels, m, n, k):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
 @pytest.mark.parametrize(("bits", "run", "k"), [(4, 16, 5376), (4, 16, 77), (6, 32, 2176), (8, 32, 77), (8, 300, 300)])
 def test_unpack(kernels, dtype, bits, run, k):
-    codes = torch.randint(256, (5, -(-k * bits // 8)), dtype=torch.uint8)
-    scale = 90 * torch.rand(-(-k // run), 5).T
+    codes = torch.randint(256, (5, ceil_div(k * bits, 8)), dtype=torch.uint8)
+    scale = 90 * torch.rand(ceil_div(k, run), 5).T
     packed = Packed(codes, torch.randn(2**bits), scale, run, k, k == 77, torch.rand(k) if k == 77 else None)
     assert torch.equal(unpack(packed, dtype), unpack_torch(packed, dtype))
 
@@ -188,7 +197,7 @@ def test_int8_attention(kernels, dtype, batch, heads, queries, keys, head_dim):
     k, v = (
         (torch.randn(2, batch, keys, heads, head_dim) + torch.randn(2, 1, 1, heads, head_dim)).to(dtype).transpose(2, 3)
     )
-    value_type = torch.float8_e4m3fn if not INTERPRETED and backend_for(q.device).hopper else torch.int8
+    value_type = value_type_of(kernel_for("int8_attention", q.device))
     expected = int8_attention_torch(q.float(), k.float(), v.float(), value_type)
     actual = int8_attention(q, k, v, torch.full(q.shape, torch.nan))
     # A last bit in a scale flips a few codes. Quantization itself costs five to ten times this.
@@ -201,18 +210,18 @@ SEGMENTS = [Segment(range(70)), Segment(range(70, 130), (2, 5, 6)), Segment(rang
 @pytest.mark.parametrize("router", ["vsa 64", "vsa 128", "sol"])
 @pytest.mark.parametrize("kind", ["int8", "bfloat16", "float32"])
 def test_sparse_attention(kernels, router, kind):
-    dtype, device = torch.float32 if kind == "float32" else torch.bfloat16, torch.empty(0).device
+    dtype = torch.float32 if kind == "float32" else torch.bfloat16
+    device = torch.empty(0).device
     batch, heads = (1, 1) if INTERPRETED else (2, 9)
     rows = torch.randn(3, batch, 580, heads, 128) + torch.randn(3, 1, 1, heads, 128) / 2
     q, k, v = (rows + torch.randn(3, 1, 10, heads, 128).repeat_interleave(58, 2) / 2).to(dtype).transpose(2, 3)
-    is_sol, slots = router == "sol", 64 if "64" in router else 128
+    is_sol = router == "sol"
+    slots = 64 if "64" in router else 128
     pattern = sol_pattern(SEGMENTS, 0.3, device) if is_sol else vsa_pattern(SEGMENTS, slots, 0.7, 0.5, device)
     actual, expected = torch.full((2, *q.shape), torch.nan)
-    value_type = torch.float8_e4m3fn if not INTERPRETED and backend_for(device).hopper else torch.int8
+    value_type = value_type_of(kernel_for("sparse_int8_attention", device)) if kind == "int8" else None
     pooled = sparse_attention(q, k, v, actual, pattern, int8=kind == "int8")
-    assert (
-        error(pooled, sparse_attention_torch(q, k, v, expected, pattern, value_type if kind == "int8" else None)) < 1e-5
-    )
+    assert error(pooled, sparse_attention_torch(q, k, v, expected, pattern, value_type)) < 1e-5
     mean = v.float().mean(2, keepdim=True)
     assert error(actual - mean, expected - mean) < (1e-5 if kind == "float32" else 4e-3)
 
@@ -229,3 +238,26 @@ def test_int8_attention_passes_a_nan_on(kernels, part):
     qkv = torch.randn(3, 1, 1, 600, 128).bfloat16()
     qkv[part, 0, 0, 301, 5] = torch.nan
     assert h3q.attention(*qkv, kind="int8")[0, 0, 301].isnan().any()
+
+
+@one_path
+@pytest.mark.parametrize(("dtype", "head_dim"), [(torch.bfloat16, 128), (torch.float16, 64)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (130, 128), (200, 333)])
+def test_exact_attention(kernels, dtype, head_dim, queries, keys):
+    from h3q.kernels.triton.exact_attention import attend
+
+    q = torch.randn(2, 3, queries, head_dim).to(dtype)
+    k, v = torch.randn(2, 2, keys, 3, head_dim).to(dtype).transpose(2, 3)
+    whole = attend(q, k, v)
+    assert error(whole, exact(q, k, v)) < 4e-3
+    assert torch.equal(attend(*(x[:, 1:2].contiguous() for x in (q, k, v))), whole[:, 1:2])
+
+
+@one_path
+@pytest.mark.parametrize("operation", [name for name in OPERATIONS if not (INTERPRETED and "sparse" in name)])
+def test_right_kernels_pass_their_own_check(kernels, operation):
+    device = torch.empty(0).device
+    for variant in ["plain"] if INTERPRETED else backend_for(device).variants(operation):
+        result = selftest.check_kernel(operation, variant, device, thorough=not INTERPRETED)
+        assert result.passed, result.describe()
+        assert result.cases > 0

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3Ref2VAPrepareLayoutStep
 from hypothesis import given
 from hypothesis import strategies as st
 
 import h3q
+from h3q.arithmetic import ceil_div
 from h3q.kernels.routing import Segment, route_torch, vsa_pattern
 from h3q.kernels.sparse import sparse_attention
 from h3q.models.dit.block import AttentionMetadata, run_block_
@@ -27,28 +27,32 @@ CUBES = {64: (4, 4, 4), 128: (4, 4, 8), 256: (4, 8, 8)}
 
 
 def structured(tokens, device, heads=2):
-    """Neighbours are alike and K has a mean, so that routes and centres matter."""
-    shared = torch.randn(3, 1, heads, -(-tokens // 50), 128).repeat_interleave(50, 3)[:, :, :, :tokens]
+    """Return Q, K and V whose neighbours are alike and which have a mean, so that routes and centres matter."""
+    shared = torch.randn(3, 1, heads, ceil_div(tokens, 50), 128).repeat_interleave(50, 3)[:, :, :, :tokens]
     return (0.8 * torch.randn(3, 1, heads, tokens, 128) + shared / 2 + torch.randn(3, 1, heads, 1, 128) / 3).to(device)
 
 
 def described_tiles(segments, slots):
-    """Lists of rows: the dense tiles, and each video's."""
+    """Return the dense tiles and each video's tiles, as lists of rows."""
     dense = [list(rows[i : i + slots]) for rows, grid in segments if not grid for i in range(0, len(rows), slots)]
     videos = []
     for rows, grid in (segment for segment in segments if segment.grid):
-        videos.append(cubes := {})
+        cubes = {}
+        videos.append(cubes)
         for row, place in zip(rows, product(*map(range, grid)), strict=True):
             cubes.setdefault(tuple(at // side for at, side in zip(place, CUBES[slots], strict=True)), []).append(row)
     return dense, [[cubes[key] for key in sorted(cubes)] for cubes in videos]
 
 
 def described_vsa(q, k, v, gate, segments, slots, sparsities):
+    """Return VSA for one head, worked out tile by tile from its description."""
     dense, videos = described_tiles(segments, slots)
-    tiles, out = [*dense, *chain(*videos)], torch.empty_like(q)
+    tiles = [*dense, *chain(*videos)]
+    out = torch.empty_like(q)
     q_means, k_means, v_means = (torch.stack([x[rows].mean(0) for rows in tiles]) for x in (q, k, v))
     for i, (rows, scores) in enumerate(zip(tiles, q_means @ k_means.T / math.sqrt(128), strict=True)):
-        keys, first = [row for tile in dense for row in tile], len(dense)
+        keys = [row for tile in dense for row in tile]
+        first = len(dense)
         for video, sparsity in zip(videos, sparsities, strict=True):
             kept = len(video) if i < len(dense) else math.ceil((1 - sparsity) * len(video))
             keys += [row for j in scores[first : first + len(video)].topk(kept).indices for row in video[j]]
@@ -70,8 +74,10 @@ def test_keeping_every_tile_is_dense_attention(device, kind):
 def test_vsa_with_a_reference_video_is_as_described(device, slots):
     segments = [Segment(range(70)), Segment(range(70, 610), (6, 9, 10)), Segment(range(610, 750))]
     segments.append(Segment(range(750, 1740), (9, 10, 11)))
-    (q, k, v), pattern = structured(1740, device, 1), vsa_pattern(segments, slots, 0.8, 0.6, device)
-    gate, out = torch.randn_like(q), torch.empty_like(q)
+    q, k, v = structured(1740, device, 1)
+    pattern = vsa_pattern(segments, slots, 0.8, 0.6, device)
+    gate = torch.randn_like(q)
+    out = torch.empty_like(q)
     coarse = sparse_attention(q, k, v, out, pattern, int8=False)
     expected = described_vsa(*(x[0, 0].double().cpu() for x in (q, k, v, gate)), segments, slots, (0.6, 0.8))
     assert error((out + gate * coarse[:, :, pattern.tile_of_row])[0, 0], expected) < 1e-5
@@ -86,7 +92,8 @@ def test_the_tiles_of_a_768p_clip(slots, tiles, kept):
 @pytest.mark.parametrize("bits", ["", "-int8"])
 def test_sol_agrees_with_comfy_kitchen(device, bits):
     """On a CPU kitchen runs its FP32 reference, and on a GPU its own 8-bit kernel."""
-    kitchen, qkv = pytest.importorskip("comfy_kitchen"), structured(2000, device).bfloat16()
+    kitchen = pytest.importorskip("comfy_kitchen")
+    qkv = structured(2000, device).bfloat16()
     inputs = (qkv if device.type == "cuda" else qkv.float()).transpose(2, 3).contiguous()
     theirs = kitchen.sol_attn(*inputs, tau=1.0, sink_blocks=[0, 2], sink_q=[0, 2]).transpose(1, 2)
     ours = h3q.attention(*inputs.transpose(2, 3), kind=f"sol{bits}", grid=(19, 10, 10))
@@ -97,8 +104,10 @@ def test_sol_agrees_with_comfy_kitchen(device, bits):
 @pytest.mark.parametrize("bits", ["", "-int8"])
 def test_vsa_agrees_with_comfy_kitchen(device, bits):
     """Kitchen takes rows in tile order and also keeps each tile's neighbours, so here those are the best anyway."""
-    kitchen, segments = pytest.importorskip("comfy_kitchen"), [Segment(range(70)), Segment(range(70, 1030), (80, 4, 3))]
-    tiles, (q, k, v) = vsa_pattern(segments, 64, 0.75, 0, device).tiles, structured(1030, device)
+    kitchen = pytest.importorskip("comfy_kitchen")
+    segments = [Segment(range(70)), Segment(range(70, 1030), (80, 4, 3))]
+    tiles = vsa_pattern(segments, 64, 0.75, 0, device).tiles
+    q, k, v = structured(1030, device)
     angles = (torch.arange(960, device=device) // 48 * 0.15)[:, None]
     for x in (q, k):
         x[:, :, 70:, :2] = 30 * torch.cat((angles.cos(), angles.sin()), dim=1)
@@ -113,10 +122,11 @@ def test_vsa_agrees_with_comfy_kitchen(device, bits):
     assert error(ours[:, :, tiles.rows[tiles.real]], theirs[:, :, tiles.real.flatten()]) < tolerance
 
 
+@pytest.mark.slow
+@pytest.mark.skipif("H3Q_FASTVIDEO" not in os.environ, reason="set H3Q_FASTVIDEO to run this")
 @pytest.mark.parametrize("slots", CUBES)
 def test_tiles_and_routes_agree_with_fastvideo(slots):
-    if not (root := os.environ.get("H3Q_FASTVIDEO")):
-        pytest.skip("set H3Q_FASTVIDEO to run this")
+    root = os.environ["H3Q_FASTVIDEO"]
     theirs = {"torch": torch, "math": math, "functools": functools, "_TILE_ELEMS": 256}
     theirs |= dict.fromkeys(("VSA_TILE_SIZE", "VSA_H3_TILE_SIZE", "Any"))
     for name in ("video_sparse_attn", "video_sparse_attn_h3"):  # their functions, without the package's many imports
@@ -138,24 +148,35 @@ def test_tiles_and_routes_agree_with_fastvideo(slots):
 GRIDS = st.tuples(st.sampled_from([2, 7, 12]), st.integers(1, 5), st.integers(1, 5))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.sampled_from(["image", "video", "audio"]), GRIDS, st.integers(0, 9)), max_size=5), GRIDS)
 def test_references_are_found_from_positions(references, target):
-    expected, items, pictures, sounds = [(30000, None)], [], [], []
-    for kind, grid, length in references:
-        length, grid = 0 if kind == "image" else length + (kind == "audio"), (1, *grid[1:]) if kind == "image" else grid
-        items.append(SimpleNamespace(kind=kind, has_audio=length > 0))
-        sounds += [torch.empty(2 * length)] * (length > 0)
-        pictures += [torch.empty(1, 1, grid[0], 2 * grid[1], 2 * grid[2])] * (kind != "audio")
-        expected += [(2 * length, None)] * (length > 0)
-        expected += [(math.prod(grid), grid if kind == "video" else None)] * (kind != "audio")
+    from diffusers.modular_pipelines.minimax_h3.before_denoise import MiniMaxH3Ref2VAPrepareLayoutStep
+
+    expected = [(30000, None)]
+    items, image_latents, audio_latents = [], [], []
+    for kind, grid, audio_length in references:
+        if kind == "image":
+            audio_length = 0
+            grid = (1, *grid[1:])
+        elif kind == "audio":
+            audio_length += 1
+        items.append(SimpleNamespace(kind=kind, has_audio=audio_length > 0))
+        if audio_length:
+            audio_latents.append(torch.empty(2 * audio_length))
+            expected.append((2 * audio_length, None))
+        if kind != "audio":
+            image_latents.append(torch.empty(1, 1, grid[0], 2 * grid[1], 2 * grid[2]))
+            expected.append((math.prod(grid), grid if kind == "video" else None))
     sizes = target[0], 2 * target[1], 2 * target[2], 8, (1, 2, 2), 2, 2, 0
     pack = MiniMaxH3Ref2VAPrepareLayoutStep.build_ref2va_packed_sequence
-    positions, _, video, audio, *_ = pack(torch.ones(30000), items, pictures, sounds, *sizes)
+    positions, _, video, audio, *_ = pack(torch.ones(30000), items, image_latents, audio_latents, *sizes)
     found = [(len(rows), grid) for rows, grid in packed_segments(positions.float(), video, audio)]
     assert found == [*expected, (16, None), (math.prod(target), target)]
 
 
 @pytest.mark.parametrize("keyframes", [("first",), ("last",), ("first", "last")])
+@pytest.mark.slow
 def test_keyframes_are_one_dense_segment(keyframes):
     inputs = h3_inputs(keyframes=keyframes)
     found = packed_segments(inputs["position_ids"], inputs["video_indices"], inputs["audio_indices"])
@@ -167,21 +188,25 @@ def test_keyframes_are_one_dense_segment(keyframes):
     ]
 
 
+@pytest.mark.slow
 def test_rows_in_another_order_are_refused(int8_file):
     with pytest.raises(h3q.H3QError, match="H3's order"):
         predict(h3q.load_transformer(int8_file, attention="sol"), packed_inputs())
 
 
 @pytest.mark.parametrize("kind", ["sol", "sol-int8"])
+@pytest.mark.slow
 def test_sol_keeps_the_first_steps_and_blocks_dense(seven_blocks, int8_file, device, kind):
     def same(path, sigma):
-        kinds, inputs = (kind, "int8" if "int8" in kind else "exact"), h3_inputs(sigma=sigma, device=device)
+        kinds = (kind, "int8" if "int8" in kind else "exact")
+        inputs = h3_inputs(sigma=sigma, device=device)
         return torch.equal(*(predict(h3q.load_transformer(path, device=device, attention=x), inputs) for x in kinds))
 
     assert [same(seven_blocks, 0.985), same(seven_blocks, 0.975), same(int8_file, 0.5)] == [True, False, True]
 
 
 @pytest.mark.parametrize("kind", ["vsa", "vsa-int8", "sol", "sol-int8"])
+@pytest.mark.slow
 def test_fusing_chunking_and_streaming_change_no_bit(seven_blocks, omniref, device, kind):
     path = omniref if "vsa" in kind else seven_blocks
     inputs = h3_inputs(sigma=0.7992, device=device, batch=2)
@@ -195,8 +220,10 @@ def test_fusing_chunking_and_streaming_change_no_bit(seven_blocks, omniref, devi
 def test_a_gated_block_is_as_described(device):
     """Against a block written out in FP64, on the golden OmniRef's weights."""
     model = h3q.load_transformer(DATA / "h3_tiny_omniref.safetensors", device=device, dtype=torch.float32)
-    block, segments = model.blocks[1], [Segment(range(70)), Segment(range(70, 1060), (9, 10, 11))]
-    x, modulation = torch.randn(1060, 64, device=device), torch.zeros(1, 6, 64, device=device)
+    block = model.blocks[1]
+    segments = [Segment(range(70)), Segment(range(70, 1060), (9, 10, 11))]
+    x = torch.randn(1060, 64, device=device)
+    modulation = torch.zeros(1, 6, 64, device=device)
     modulation[0, 2] = 1
     w = {name: weight.double().cpu() for name, weight in block.state_dict().items()}
 

@@ -1,53 +1,57 @@
 """Stand-ins for a GPU, so that the real launchers can compile or interpret their kernels on CPU tensors."""
 
 import contextlib
-import importlib
-import pkgutil
 from unittest import mock
 
 import numpy as np
 import torch
 
-import h3q.kernels
+from h3q.kernels import backend as backend_module
+from h3q.kernels import trust
 from h3q.kernels.backend import Backend
 
 
+def backend_of(architecture):
+    """Return the backend of an NVIDIA compute capability, such as 89, or of an AMD architecture, such as "gfx1100"."""
+    if isinstance(architecture, str):
+        return Backend("pretend", triton=True, amd=True)
+    return Backend("pretend", triton=True, hopper=architecture == 90, fp8=architecture >= 89)
+
+
 @contextlib.contextmanager
-def pretend_backend(capability):
-    backend = Backend("pretend", triton=True, hopper=capability == 90, fp8=capability >= 89)
+def pretend_backend(backend, trusted=lambda operation, variant, device: True):
+    """Give every device this backend. ``trusted`` stands in for the check at a kernel's first use."""
+    real = backend_module.backend_for
     with contextlib.ExitStack() as stack:
-        kernels = [found.name for found in pkgutil.iter_modules(h3q.kernels.__path__, "h3q.kernels.")]
-        for module in map(
-            importlib.import_module,
-            [
-                *kernels,
-                "h3q.kernels.triton.matmul",
-                "h3q.formats.codec",
-                "h3q.loading.dit_loader",
-            ],
-        ):
-            if hasattr(module, "backend_for"):
-                stack.enter_context(mock.patch.object(module, "backend_for", lambda device: backend))
+        stack.enter_context(mock.patch.object(trust, "is_trusted", trusted))
+        stack.enter_context(mock.patch.object(backend_module, "unchecked_backend", lambda device: backend))
+        stack.enter_context(mock.patch.object(backend_module, "_checked", lambda backend, device: backend))
+        stack.callback(real.cache_clear)
+        real.cache_clear()
         yield
 
 
 @contextlib.contextmanager
-def compiling(capability):
-    """Compile each launch for a GPU generation instead of running it. Yields the kernels, by hash."""
+def compiling(architecture):
+    """Compile each launch for a GPU instead of running it. Yields the kernels, by hash."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
+    is_amd = isinstance(architecture, str)
+    warp_size = 64 if str(architecture).startswith("gfx9") else 32
     fake = mock.Mock()
-    fake.get_current_device.return_value = capability
-    fake.get_current_target.return_value = GPUTarget("cuda", capability, 32)
-    kernels, run = {}, JITFunction.run
+    fake.get_current_device.return_value = architecture
+    fake.get_current_target.return_value = GPUTarget("hip" if is_amd else "cuda", architecture, warp_size)
+    kernels = {}
+    run = JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         kernels[kernel.hash] = kernel
 
     with (
-        pretend_backend(capability),
+        pretend_backend(backend_of(architecture)),
+        mock.patch.object(torch.version, "hip", "pretend" if is_amd else None),
         mock.patch.object(driver, "_active", fake),
         mock.patch.object(JITFunction, "run", compile_only),
     ):
@@ -67,10 +71,12 @@ def interpreting():
     from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
     narrow = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    cast = InterpreterBuilder.cast_impl
+    dot = InterpreterBuilder.create_dot
 
     def convert(self, source, to, rounding=None):
-        old, new = str(source.dtype.scalar), str(to.scalar)
+        old = str(source.dtype.scalar)
+        new = str(to.scalar)
         if old not in narrow and new not in narrow:
             return cast(self, source, to)
         data = torch.from_numpy(np.array(source.data))
@@ -97,7 +103,7 @@ def interpreting():
         return [self.to_tensor(result, inputs[0].dtype)]
 
     with (
-        pretend_backend(89),  # Gluon has no interpreter
+        pretend_backend(backend_of(89), lambda operation, variant, device: variant == "plain"),  # Gluon can't run
         mock.patch.multiple(InterpreterBuilder, cast_impl=convert, create_fp_to_fp=convert, create_dot=widening_dot),
         mock.patch.multiple(InterpreterBuilder, create_fma=fma, create_precise_sqrt=sqrt),
         mock.patch.object(ReduceOps, "generic_reduce", reduce),

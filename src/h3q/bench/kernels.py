@@ -15,18 +15,18 @@ from h3q.kernels.rope import NormRope, norm_rope_
 
 
 def kernels(work: Workload) -> Iterator[Benchmark]:
-    arch, w, tokens = work.architecture, work.block_weights("int8"), work.tokens
-    x, (shift, scale, gate, *_) = work.normal(tokens, arch.hidden_size), work.modulation().unbind(1)
-    norm, residual = (
-        Norm.modulated(w.norm1, shift, scale, work.tags().int(), w.norm_eps),
-        Residual(x, gate, work.tags().int()),
-    )
+    arch = work.architecture
+    w = work.block_weights("int8")
+    tokens = work.tokens
+    x = work.normal(tokens, arch.hidden_size)
+    shift, scale, gate, *_ = work.modulation().unbind(1)
+    norm = Norm.modulated(w.norm1, shift, scale, work.tags().int(), w.norm_eps)
+    residual = Residual(x, gate, work.tags().int())
     qkv = work.normal(tokens, 3, arch.num_attention_heads, arch.attention_head_dim)
-    turn, (q, k, v) = (
-        NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, work.layout().rotary),
-        qkv[None].permute(2, 0, 3, 1, 4),
-    )
-    out, spare = torch.empty_like(q), torch.empty_like(qkv)
+    turn = NormRope(w.q_norm, w.k_norm, w.qk_norm_eps, work.layout().rotary)
+    q, k, v = qkv[None].permute(2, 0, 3, 1, 4)
+    out = torch.empty_like(q)
+    spare = torch.empty_like(qkv)
     inputs = {layer: work.normal(tokens, layer.shape[1]) for layer in (w.qkv_proj, w.out_proj, w.fc1, w.fc2)}
 
     operations: dict[str, tuple[Callable[[], object], int]] = {
@@ -56,8 +56,6 @@ def kernels(work: Workload) -> Iterator[Benchmark]:
     for name, (_, amount) in (operations | traffic).items():
         if not results[name].skipped:
             tera = amount / results[name].ms / 1e9
-            results[name].rate, results[name].extra_gib = (
-                f"{tera:.4g} {'TOP/s' if name in operations else 'TB/s'}",
-                None,
-            )
+            results[name].rate = f"{tera:.4g} {'TOP/s' if name in operations else 'TB/s'}"
+            results[name].extra_gib = None
     yield Benchmark("Each kernel", list(results.values()))

@@ -37,7 +37,9 @@ def kitchen_sparse(work: Workload, **options: Any) -> Callable[..., Tensor] | No
 
 def kitchen_linear(layer: Linear) -> Callable[..., Tensor]:
     """The calls that ComfyUI makes for a layer in one of the formats that h3q writes."""
-    ck, fmt, t = kitchen(), layer.format, layer.tensors
+    ck = kitchen()
+    fmt = layer.format
+    t = layer.tensors
     assert fmt is not None
     if fmt.name == "int8":
         return partial(ck.int8_linear, **t, convrot=True, convrot_groupsize=fmt.rotation)
@@ -47,11 +49,14 @@ def kitchen_linear(layer: Linear) -> Callable[..., Tensor]:
 
     api = import_module("comfy_kitchen.tensor")
     if fmt.name == "fp8":
-        layout, scales = "TensorCoreFP8Layout", {"scale": t["weight_scale"]}
+        layout = "TensorCoreFP8Layout"
+        scales = {"scale": t["weight_scale"]}
     else:
-        layout, scales = "TensorCoreNVFP4Layout", {"scale": t["weight_scale_2"], "block_scale": t["weight_scale"]}
+        layout = "TensorCoreNVFP4Layout"
+        scales = {"scale": t["weight_scale_2"], "block_scale": t["weight_scale"]}
     params = getattr(api, layout).Params(**scales, orig_dtype=torch.bfloat16, orig_shape=layer.shape)
-    weight, device = api.QuantizedTensor(t["weight"].data, layout, params), t["weight"].device
+    weight = api.QuantizedTensor(t["weight"].data, layout, params)
+    device = t["weight"].device
     needs = (8, 9) if fmt.name == "fp8" else (10, 0)
     in_hardware = device.type == "cuda" and torch.cuda.get_device_capability(device) >= needs
     input_scale = {"scale": torch.ones((), device=device)} if fmt.name == "fp8" else {}
@@ -122,6 +127,7 @@ def diffusers_block(work: Workload, w: BlockWeights) -> Callable[[Tensor], Tenso
         "ff.net.2": w.fc2.tensors["weight"],
     }
     block.load_state_dict({f"{name}.weight": weight for name, weight in weights.items()}, assign=True)
-    modulation, tags = work.modulation().unbind(1), work.tags()
+    modulation = work.modulation().unbind(1)
+    tags = work.tags()
     rotary = tuple(half.repeat(1, 2) for half in work.layout().rotary)
     return lambda x: block(x[None], modulation, tags, rotary)[0]

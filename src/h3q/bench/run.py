@@ -46,7 +46,8 @@ def run_bench(
         raise H3QError(f"there is no suite called '{unknown[0]}'. Choose from {', '.join(SUITES)}.")
     if json_path:
         check_output(json_path, force=force)
-    place, console = pick_device(device), Console(markup=False, highlight=False)
+    place = pick_device(device)
+    console = Console(markup=False, highlight=False)
     backend = backend_for(place)
     work = Workload(architecture or Architecture(), tokens or (32700 if backend.triton else 256), place, rounds)
     installed = {package.name.replace("_", "-"): package.version for package in distributions()}

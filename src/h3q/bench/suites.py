@@ -28,7 +28,8 @@ _CHECKED_ROWS = 1024
 
 
 def linears(work: Workload) -> Iterator[Benchmark]:
-    floats, int8 = work.block_weights(None), work.block_weights("int8")
+    floats = work.block_weights(None)
+    int8 = work.block_weights("int8")
     inputs = {name: work.normal(work.tokens, getattr(int8, name).shape[1]) for name in _LINEARS}
     layers: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {
         "h3q INT8": {name: partial(int8_linear, **getattr(int8, name).tensors) for name in _LINEARS},
@@ -52,7 +53,9 @@ def linears(work: Workload) -> Iterator[Benchmark]:
 def our_block(
     work: Workload, weights: BlockWeights, execution: ExecutionConfig, pattern: Pattern | None = None
 ) -> Callable[[Tensor], Tensor]:
-    modulation, index, layout = work.modulation(), work.tags().int(), replace(work.layout(), pattern=pattern)
+    modulation = work.modulation()
+    index = work.tags().int()
+    layout = replace(work.layout(), pattern=pattern)
     return lambda x: run_block_(x, weights, modulation, index, layout, execution)
 
 
@@ -88,7 +91,8 @@ def attention(work: Workload) -> Iterator[Benchmark]:
 
 
 def block(work: Workload) -> Iterator[Benchmark]:
-    floats, int8 = work.block_weights(None), work.block_weights("int8")
+    floats = work.block_weights(None)
+    int8 = work.block_weights("int8")
     blocks = {
         "h3q INT8, INT8 attention": our_block(work, int8, ExecutionConfig(attention="int8")),
         "h3q INT8, budget 0": our_block(work, int8, ExecutionConfig(0)),
@@ -103,9 +107,12 @@ def block(work: Workload) -> Iterator[Benchmark]:
 
 
 def sparse(work: Workload) -> Iterator[Benchmark]:
-    arch, int8 = work.architecture, work.block_weights("int8")
+    arch = work.architecture
+    int8 = work.block_weights("int8")
     qkv = work.normal(3, 1, work.tokens, arch.num_attention_heads, arch.attention_head_dim).transpose(2, 3)
-    out, tenth, sol = torch.empty_like(qkv[0]), work.tenth(), sol_pattern([Segment(range(work.tokens))], 1, work.device)
+    out = torch.empty_like(qkv[0])
+    tenth = work.tenth()
+    sol = sol_pattern([Segment(range(work.tokens))], 1, work.device)
     top_k = peers.kitchen_sparse(work, topk_ratio=0.1, tail=False)
     for title, pattern, theirs in (
         ("Attention on 10% of tiles", tenth, top_k),
@@ -147,7 +154,8 @@ def step(work: Workload) -> Iterator[Benchmark]:
     model = DitLoader.plan(random_checkpoint(work.architecture), quantize="int8").transformer(
         work.device, ExecutionConfig()
     )
-    inputs, x = work.step_inputs(), work.normal(work.tokens, work.architecture.hidden_size)
+    inputs = work.step_inputs()
+    x = work.normal(work.tokens, work.architecture.hidden_size)
     model.prepare(inputs["timestep"])
 
     def blocks_alone(one_block: Callable[[Tensor], Tensor]) -> None:

@@ -35,7 +35,8 @@ class Benchmark:
 
 
 def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, Result]:
-    results, repeats = {name: Result(name) for name in contenders}, {}
+    results = {name: Result(name) for name in contenders}
+    repeats = {}
     for name, run in contenders.items():
         try:
             results[name].extra_gib = _extra_gib(run, device)  # this run also compiles

@@ -10,7 +10,7 @@ from h3q.checkpoint.architecture import PATCH_AREA, Architecture
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.kernels.rope import Rotary
 from h3q.kernels.routing import Pattern, kept_tiles
-from h3q.kernels.tiles import runs
+from h3q.kernels.tiles import consecutive_tiles
 from h3q.loading.dit_loader import DitLoader
 from h3q.models.dit.block import AttentionMetadata, BlockWeights
 
@@ -35,14 +35,16 @@ class Workload:
     @property
     def segments(self) -> list[tuple[slice, int]]:
         """Each modality's rows and its tag."""
-        text, audio = self.tokens // 128, self.tokens // 64
+        text = self.tokens // 128
+        audio = self.tokens // 64
         return [(slice(0, text), 1), (slice(text, audio), 2), (slice(audio, self.tokens), 0)]
 
     def tags(self) -> Tensor:
         return torch.cat([torch.full((rows.stop - rows.start,), tag) for rows, tag in self.segments]).to(self.device)
 
     def positions(self) -> Tensor:
-        row, (height, width) = torch.arange(self.tokens, device=self.device), _FRAME
+        row = torch.arange(self.tokens, device=self.device)
+        height, width = _FRAME
         return torch.stack((row // (height * width), row // width % height, row % width), dim=1).float()
 
     def layout(self) -> AttentionMetadata:
@@ -52,7 +54,7 @@ class Workload:
 
     def tenth(self) -> Pattern:
         """What comfy-kitchen's top-k does: runs of 64 tokens, each of which sees its best tenth."""
-        tiles = runs(range(self.tokens), 64, self.device)
+        tiles = consecutive_tiles(range(self.tokens), 64, self.device)
         region = 0, len(tiles.sizes), kept_tiles(len(tiles.sizes), 0.9)
         return Pattern(tiles, 0, torch.tensor([region], dtype=torch.int32, device=self.device))
 
@@ -60,7 +62,8 @@ class Workload:
         return 0.5 * self.normal(3, 6, self.architecture.hidden_size, seed=1)
 
     def step_inputs(self) -> dict[str, Any]:
-        arch, tags = self.architecture, self.tags()
+        arch = self.architecture
+        tags = self.tags()
         text, audio, video = (torch.arange(rows.start, rows.stop, device=self.device) for rows, _ in self.segments)
         return {
             "hidden_states": self.normal(1, len(video), arch.latents_dim * PATCH_AREA).float(),

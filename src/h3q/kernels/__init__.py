@@ -1,1 +1,5 @@
-"""Operations on tensors. Each has a PyTorch twin that specifies it, and most have a kernel in ``triton/``."""
+"""Operations on tensors.
+
+Each has a *twin*: a plain PyTorch function, named ``*_torch``, that specifies the result and runs on any device. Most
+also have a GPU kernel in ``triton/``. ``backend`` chooses between them, and ``selftest`` compares them.
+"""

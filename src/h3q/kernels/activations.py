@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from h3q.kernels.backend import backend_for
+from h3q.kernels.backend import kernel_for
 from h3q.kernels.elementwise import Norm, divided, modulated_norm, row_batches
 from h3q.kernels.rotation import rotate
 
@@ -16,27 +16,32 @@ LARGEST_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 
 class Encoding(NamedTuple):
-    """Codes of ``dtype`` with one scale a row, taken after rotating each run of ``rotation`` columns."""
+    """How rows are quantized: to ``dtype`` with a scale each, after rotating groups of ``rotation`` columns."""
 
     dtype: torch.dtype
     rotation: int = 1
 
 
 class Operand(NamedTuple):
-    """``values * scale[..., None]``. Float values have no scale."""
+    """One side of a matrix product, standing for ``values * scale[..., None]``. Float values have no scale."""
 
     values: Tensor
     scale: Tensor | None = None
 
     def rows(self, rows: slice) -> "Operand":
-        return Operand(self.values[rows], None if self.scale is None else self.scale[rows])
+        """Return a slice of the rows."""
+        scale = None if self.scale is None else self.scale[rows]
+        return Operand(self.values[rows], scale)
 
 
 def quantize_activations(
     x: Tensor, encoding: Encoding | None, *, norm: Norm | None = None, swiglu: bool = False
 ) -> Operand:
-    """Encode ``[rows, width]`` in one pass, after a norm or SwiGLU whose result is rounded as if it were stored."""
-    if (encoding or norm or swiglu) and x.numel() and backend_for(x.device).triton:
+    """Quantize ``[rows, width]`` in one pass, after an optional norm or SwiGLU.
+
+    The result of the norm or SwiGLU is rounded as if it were stored. Without an encoding, it is what is returned.
+    """
+    if (encoding or norm or swiglu) and x.numel() and kernel_for("quantize", x.device):
         from h3q.kernels.triton import activations as kernel
 
         return kernel.quantize_activations(x, encoding, norm=norm, swiglu=swiglu)
@@ -46,6 +51,7 @@ def quantize_activations(
 def quantize_activations_torch(
     x: Tensor, encoding: Encoding | None, *, norm: Norm | None = None, swiglu: bool = False
 ) -> Operand:
+    """The twin of ``quantize_activations``."""
     if swiglu:
         gate, value = x.chunk(2, dim=-1)
         x = F.silu(gate) * value
@@ -54,8 +60,9 @@ def quantize_activations_torch(
     codes = x.new_empty(x.shape, dtype=encoding.dtype)
     scale = x.new_empty(len(x), dtype=torch.float32)
     for rows in row_batches(x):
-        v = rotate(modulated_norm(x[rows], norm.rows(rows)) if norm else x[rows], encoding.rotation)
-        scale[rows] = divided(v.abs().amax(-1), LARGEST_CODE[encoding.dtype]).clamp(min=MIN_SCALE)
-        v = v / scale[rows, None]
-        codes[rows] = v.round_() if encoding.dtype == torch.int8 else v
+        values = modulated_norm(x[rows], norm.rows(rows)) if norm else x[rows]
+        values = rotate(values, encoding.rotation)
+        scale[rows] = divided(values.abs().amax(-1), LARGEST_CODE[encoding.dtype]).clamp(min=MIN_SCALE)
+        values = values / scale[rows, None]
+        codes[rows] = values.round_() if encoding.dtype == torch.int8 else values
     return Operand(codes, scale)

@@ -1,67 +1,125 @@
-"""Which kernels a device runs, decided once and announced when it is the slow path."""
+"""Choosing the kernels that a device runs. A slow path announces itself, once."""
 
 import logging
 import os
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
+from typing import Literal
 
 import torch
 
-from h3q.errors import H3QError
+from h3q.errors import H3QError, one_line
+from h3q.kernels import requirements, trust
 
 log = logging.getLogger(__name__)
+
+# "hopper" is Gluon on wgmma, "mma" is Gluon on the mma.sync that RTX cards have, and "plain" is Triton for any GPU.
+Variant = Literal["hopper", "mma", "plain"]
+
+# Each operation's kernels, the fastest first.
+OPERATIONS: dict[str, tuple[Variant, ...]] = {
+    "quantize": ("plain",),
+    "norm_rope": ("plain",),
+    "matmul": ("hopper", "plain"),
+    "exact_attention": ("plain",),
+    "int8_attention": ("hopper", "plain"),
+    "sparse_attention": ("plain",),
+    "sparse_int8_attention": ("hopper", "plain"),
+    "unpack": ("plain",),
+}
+# Every block needs these, so they are checked before the backend is chosen. The rest are checked at their first use.
+ESSENTIAL_OPERATIONS = ("quantize", "norm_rope", "matmul")
 
 
 @dataclass(frozen=True)
 class Backend:
+    """The kernel path of one device."""
+
     description: str
-    triton: bool = False
-    hopper: bool = False  # the products are Gluon kernels fed by the copy engine, rather than plain Triton
+    triton: bool = False  # without it, the twins run
+    hopper: bool = False
     fp8: bool = False  # the card has FP8 tensor cores
+    amd: bool = False
+    remedy: str | None = None  # on the slow path: what would bring the kernels back, as a sentence
+
+    def variants(self, operation: str) -> list[Variant]:
+        """Return the operation's kernels that suit this device, the fastest first."""
+        suits = {"hopper": self.hopper, "mma": not self.amd, "plain": True}
+        return [variant for variant in OPERATIONS[operation] if self.triton and suits[variant]]
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
-    """The named device, checked; by default the GPU if there is one."""
+    """Return the named device after checking that it works. The default is the GPU, if there is one."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        device = _default_device()
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0][:120]
+        cause = one_line(error, 120)
         raise H3QError(f"device '{device}' can't be used ({cause}). Name another, such as cpu or cuda:0.") from error
+
+
+def kernel_for(operation: str, device: torch.device) -> Variant | None:
+    """Return the operation's fastest kernel that agrees with its twin on this device, or None to run the twin."""
+    return _first_trusted(backend_for(device), operation, device)
 
 
 @cache
 def backend_for(device: torch.device) -> Backend:
-    """The kernel path of a device. ``H3Q_KERNELS=portable`` or ``torch`` asks for a slower one."""
+    """Return the kernel path of a device. ``H3Q_KERNELS=portable`` or ``torch`` asks for a slower one."""
+    backend = unchecked_backend(device)
+    if backend.triton:
+        backend = _checked(backend, device)
+    if not backend.triton:
+        remedy = f". {backend.remedy}" if backend.remedy else ""
+        log.warning("kernels: %s%s", backend.description, remedy)
+    return backend
+
+
+def unchecked_backend(device: torch.device) -> Backend:
+    """Return the path that the device and the installed Triton allow, before any kernel is compared with its twin."""
     wanted = os.environ.get("H3Q_KERNELS") or "auto"
     if wanted not in ("auto", "portable", "torch"):
         raise H3QError(f"H3Q_KERNELS is '{wanted}'. Set it to auto, portable or torch.")
-    obstacle = "H3Q_KERNELS=torch" if wanted == "torch" else _obstacle(device)
+    if wanted == "torch":
+        return _slow_backend(device, "H3Q_KERNELS=torch", "Unset H3Q_KERNELS.")
+    obstacle = requirements.find_obstacle(device)
     if obstacle:
-        backend = Backend(f"PyTorch twins on {device}, the slow path: {obstacle}")
-        log.warning("kernels: %s", backend.description)
-        return backend
+        return _slow_backend(device, obstacle.cause, obstacle.remedy)
+
+    name = torch.cuda.get_device_name(device)
+    if torch.version.hip:
+        return Backend(f"Triton for AMD on {name}", triton=True, amd=True)
     capability = torch.cuda.get_device_capability(device)
-    hopper = capability[0] == 9 and wanted == "auto"
-    if hopper and (failure := _failure("hopper_matmul", device)):
-        hopper = False
-        log.warning("kernels: those for Hopper don't run on this Triton (%s), so slower ones do", failure)
-    kind = "Triton and Gluon for Hopper" if hopper else "Triton with pipelined loads"
-    return Backend(f"{kind} on {torch.cuda.get_device_name(device)}", True, hopper, capability >= (8, 9))
+    fp8 = capability >= (8, 9)
+    if capability[0] == 9 and wanted == "auto":
+        return Backend(f"Triton and Gluon for Hopper on {name}", triton=True, hopper=True, fp8=fp8)
+    return Backend(f"Triton with pipelined loads on {name}", triton=True, fp8=fp8)
 
 
-def _obstacle(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "the Triton kernels need an NVIDIA GPU of the RTX 30 generation or later"
-    failure = _failure("launch", device)
-    return failure and f"Triton doesn't run ({failure}); install triton, or triton-windows, and a C compiler"
+def _checked(backend: Backend, device: torch.device) -> Backend:
+    """Return the backend if its essential kernels are right, and otherwise the slow path."""
+    trust.precompile([(operation, backend.variants(operation)[0]) for operation in ESSENTIAL_OPERATIONS], device)
+    for operation in ESSENTIAL_OPERATIONS:
+        if _first_trusted(backend, operation, device) is None:
+            return _slow_backend(device, f"the {operation} kernel fails its check", requirements.wrong_kernel_remedy())
+    return backend
 
 
-def _failure(module: str, device: torch.device) -> str | None:
-    try:
-        import_module(f"h3q.kernels.triton.{module}").probe(device)
-    except Exception as error:  # a missing package, C compiler or header: each fails in its own way
-        return f"{type(error).__name__}: {error}".splitlines()[0][:160]
+def _first_trusted(backend: Backend, operation: str, device: torch.device) -> Variant | None:
+    for variant in backend.variants(operation):
+        if trust.is_trusted(operation, variant, device):
+            return variant
     return None
+
+
+def _slow_backend(device: torch.device, cause: str, remedy: str | None) -> Backend:
+    return Backend(f"plain PyTorch on {device}, the slow path: {cause}", remedy=remedy)
+
+
+def _default_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"

@@ -12,9 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_CPU_BATCH_ELEMENTS = 2**17  # whose FP32 temporaries stay in the cache
+_GPU_BATCH_ELEMENTS = 2**24
+
 
 class Norm(NamedTuple):
-    """``x / rms(x) * gain[entry] + shift[entry]``, in the dtype of ``shift``."""
+    """A modulated RMSNorm: ``x / rms(x) * gain[entry] + shift[entry]``, in the dtype of ``shift``."""
 
     gain: Tensor  # [entries, width], FP32
     shift: Tensor  # [entries, width]
@@ -23,14 +26,16 @@ class Norm(NamedTuple):
 
     @staticmethod
     def modulated(weight: Tensor, shift: Tensor, scale: Tensor, index: Tensor, eps: float) -> "Norm":
+        """Fold AdaLN's scale into a norm's weight. ``index`` gives each row's entry of ``shift`` and ``scale``."""
         return Norm(weight.float() * (1 + scale.float()), shift, index, eps)
 
     def rows(self, rows: slice) -> "Norm":
+        """Return the norm for a slice of the rows."""
         return self._replace(entry=self.entry[rows])
 
 
 class Residual(NamedTuple):
-    """``stream += gate[entry] * y``, in place."""
+    """A gated residual connection: ``stream += gate[entry] * y``, in place."""
 
     stream: Tensor  # [rows, width]
     gate: Tensor  # [entries, width]
@@ -38,37 +43,45 @@ class Residual(NamedTuple):
 
 
 def chunk_slices(length: int, step: int) -> Iterator[slice]:
+    """Yield slices of ``step`` items that cover ``length``. The last may be shorter."""
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
 def row_batches(x: Tensor | tuple[int, ...]) -> Iterator[slice]:
-    """Slices of rows whose FP32 temporaries stay small: within the cache on a CPU, which a bare shape implies."""
-    shape, elements = (x, 2**17) if isinstance(x, tuple) else (x.shape, 2**17 if x.device.type == "cpu" else 2**24)
-    return chunk_slices(shape[0], max(1, elements // max(1, math.prod(shape[1:]))))
+    """Yield slices of rows whose FP32 temporaries stay small. A bare shape is taken to be on the CPU."""
+    shape = x if isinstance(x, tuple) else x.shape
+    on_cpu = isinstance(x, tuple) or x.device.type == "cpu"
+    elements = _CPU_BATCH_ELEMENTS if on_cpu else _GPU_BATCH_ELEMENTS
+    row_elements = max(1, math.prod(shape[1:]))
+    return chunk_slices(shape[0], max(1, elements // row_elements))
 
 
 def pairwise_sum(x: Tensor, dim: int) -> Tensor:
-    """The sum along an axis, which stays: neighbours first, as if padded with zeros to a power of two."""
+    """Sum along an axis, keeping it. Neighbours are added first, as if padded with zeros to a power of two."""
     x = x.movedim(dim, -1)
-    if padding := (1 << (x.shape[-1] - 1).bit_length()) - x.shape[-1]:
-        x = F.pad(x, (0, padding))
+    length = x.shape[-1]
+    padded_length = 1 << (length - 1).bit_length()
+    if padded_length > length:
+        x = F.pad(x, (0, padded_length - length))
     while x.shape[-1] > 1:
         x = x[..., 0::2] + x[..., 1::2]
     return x.movedim(-1, dim)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The FP32 result."""
+    """Return the RMSNorm of x's last axis, in FP32."""
     x = x.float()
-    return x * (pairwise_sum(x * x, -1) * (1 / x.shape[-1]) + eps).sqrt().reciprocal() * weight.float()
+    mean_square = pairwise_sum(x * x, -1) * (1 / x.shape[-1])
+    return x * (mean_square + eps).sqrt().reciprocal() * weight.float()
 
 
 def divided(x: Tensor, divisor: float) -> Tensor:
-    """True division on any device; a GPU would multiply by a plain number's reciprocal."""
+    """Divide by a number, correctly rounded on any device. A GPU's ``x / 3`` multiplies by the reciprocal."""
     return x / torch.full_like(x, divisor)
 
 
 def modulated_norm(x: Tensor, norm: Norm) -> Tensor:
+    """Apply a ``Norm`` to ``[rows, width]``."""
     out = norm.shift.new_empty(x.shape)
     for rows in row_batches(x):
         index = norm.entry[rows]
@@ -77,7 +90,7 @@ def modulated_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def swiglu(x: Tensor) -> Tensor:
-    """``silu(gate) * value`` for ``x = [gate, value]``, with SiLU and the product each rounded to x's dtype."""
+    """Return ``silu(gate) * value`` for ``x = [gate, value]``. SiLU and the product are each rounded to x's dtype."""
     gate, value = x.chunk(2, dim=-1)
     out = x.new_empty(gate.shape)
     for rows in row_batches(x):
@@ -88,6 +101,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 
 def add_gated(y: Tensor, residual: Residual) -> Tensor:
+    """Add y, times each row's gate, to the residual stream, and return the stream."""
     stream, gate, index = residual
     for rows in row_batches(y):
         stream[rows] = stream[rows].float() + gate[index[rows]].float() * y[rows].float()

@@ -5,15 +5,17 @@ from functools import cache
 import torch
 from torch import Tensor
 
+_LARGEST_MATRIX = 16
+
 
 def rotate(x: Tensor, group: int) -> Tensor:
-    """Rotate each run of ``group`` columns, in FP32. The rotation is its own inverse; a group of 1 leaves x alone.
+    """Rotate each group of ``group`` columns, in FP32. The rotation is its own inverse; a group of 1 leaves x alone.
 
     Butterflies fix the order of every sum, so the bits are the same on any device and for any slice of rows.
     """
     if group == 1:
         return x.float()
-    # With the runs along the last axis, every butterfly below works on contiguous memory.
+    # With the groups along the last axis, every butterfly below works on contiguous memory.
     v = x.reshape(-1, group).T.contiguous().to(torch.float32, copy=True)
     spare = torch.empty_like(v)
     stride = 1
@@ -34,13 +36,14 @@ def rotate(x: Tensor, group: int) -> Tensor:
 
 
 def rotate_weight(x: Tensor, group: int, dtype: torch.dtype = torch.float64) -> Tensor:
-    """The same rotation as products with matrices of up to 16x16, which a CPU does several times faster.
+    """Rotate as ``rotate`` does, but by small matrix products, which a CPU does several times faster.
 
     In FP64 the sums of 16-bit weights are exact, so the order in which a library takes them doesn't matter.
     """
-    v, stride = x.to(dtype, copy=True), 1
+    v = x.to(dtype, copy=True)
+    stride = 1
     while stride < group:
-        size = min(16, group // stride)
+        size = min(_LARGEST_MATRIX, group // stride)
         matrix = _matrix(size, dtype, x.device)
         v = v.reshape(-1, size) @ matrix if stride == 1 else matrix @ v.view(-1, size, stride)
         stride *= size
@@ -49,4 +52,5 @@ def rotate_weight(x: Tensor, group: int, dtype: torch.dtype = torch.float64) -> 
 
 @cache
 def _matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the rotation of one group as a matrix."""
     return rotate(torch.eye(size, device=device), size).to(dtype)

@@ -11,12 +11,15 @@ from h3q.kernels.triton.attention8_inputs import Inputs
 from h3q.kernels.triton.launch import launch
 from h3q.kernels.triton.routing import Lists
 
-_REACH, _BITS_PER_STEP = tl.constexpr(attention8.REACH), tl.constexpr(1 / attention8.STEPS_PER_BIT)
+_REACH = tl.constexpr(attention8.REACH)
+_BITS_PER_STEP = tl.constexpr(1 / attention8.STEPS_PER_BIT)
 _TOP_WEIGHT = tl.constexpr(attention8.TOP_WEIGHT[torch.int8])
 
 
 def attend(inputs: Inputs, out: Tensor, lists: Lists | None = None) -> None:
-    (heads, slots, head_dim), (tiles, tile), size = inputs.q.shape, inputs.keys.rows.shape, inputs.q.element_size()
+    heads, slots, head_dim = inputs.q.shape
+    tiles, tile = inputs.keys.rows.shape
+    size = inputs.q.element_size()
     listed_rows = slots // lists.counts.shape[1] if lists else tile
     rows = 32 if size == 4 else tile
     launch(
@@ -65,7 +68,8 @@ def _add_tile(state: tl.tuple, given: tl.tuple, k_scale_ptr: tl.tensor, tile: tl
     shift = 6.988684686772166 - level * _BITS_PER_STEP  # log2(127)
     weights = tl.exp2(tl.fma(scores.to(tl.float32), (scale * _BITS_PER_STEP)[:, None], shift[:, None]))
     real = weights if size is None else tl.where((tl.arange(0, scores.shape[1]) < size)[None, :], weights, 0.0)
-    mass, v = mass * factor + tl.sum(real, 1), tl.load(v_ptrs + tile * v_ptrs.numel)
+    mass = mass * factor + tl.sum(real, 1)
+    v = tl.load(v_ptrs + tile * v_ptrs.numel)
     if k_scale_ptr is None:
         total = tl.dot(weights.to(v.dtype), v, total * factor[:, None], input_precision="ieee")
     else:
@@ -105,8 +109,11 @@ def _attention8_kernel(
     """Padding repeats a real query, so it stores the same result again."""
     if units_ptr is not None and tl.load(sizes_ptr + tl.program_id(0) * ROWS // TILE) == 0:
         return
-    head, slot = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    key, channel, before = tl.arange(0, TILE), tl.arange(0, DIM), head * tl.num_programs(0) * ROWS
+    head = tl.program_id(1).to(tl.int64)
+    slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    key = tl.arange(0, TILE)
+    channel = tl.arange(0, DIM)
+    before = head * tl.num_programs(0) * ROWS
     q = tl.load(q_ptr + (before + slot)[:, None] * DIM + channel[None, :])
     k_ptrs = k_ptr + head * tiles * TILE * DIM + key[None, :] * DIM + channel[:, None]
     v_ptr += head * tiles * TILE * DIM

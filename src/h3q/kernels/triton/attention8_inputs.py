@@ -1,26 +1,28 @@
 """Attention's inputs, tile by tile: Q and K rotated and quantized, and V quantized and transposed."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from h3q.arithmetic import ceil_div
 from h3q.kernels.activations import LARGEST_CODE, MIN_SCALE
 from h3q.kernels.attention8 import rotation, score_scale
 from h3q.kernels.elementwise import divided, pairwise_sum
 from h3q.kernels.tiles import Tiles
 from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import launch, unit_stride
-from h3q.kernels.triton.summaries import Summary, place
+from h3q.kernels.triton.summaries import Summary, locate_tile
 
 _MIN_SCALE = tl.constexpr(MIN_SCALE)
 _HEADS = 8  # that a program rotates in turn, so that it loads the matrix once
 
 
 class Scales(NamedTuple):
+    """What turns the codes back into values."""
+
     q: Tensor  # [heads, slots], giving scores in steps of a bit
     k: Tensor  # [heads, tiles]
     v: Tensor  # [heads, head_dim]
@@ -28,7 +30,10 @@ class Scales(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """``heads`` counts those of the whole batch. Float inputs have no scales, and K's centre is still in them."""
+    """What the attention loops read.
+
+    ``heads`` counts those of the whole batch. Float inputs have no scales, and K's centre is still in them.
+    """
 
     q: Tensor  # [heads, slots, head_dim]
     k: Tensor
@@ -40,37 +45,41 @@ class Inputs(NamedTuple):
 
 
 def stored_order(keys: Tensor) -> Tensor:
-    """0 1 8 9 2 3 10 11 ... along the last axis: a thread's scores are then the weights that it must supply."""
+    """Reorder the last axis as 0 1 8 9 2 3 10 11 ..., so that a thread's scores are the weights that it must supply."""
     return keys.reshape(*keys.shape[:-1], -1, 2, 4, 2).transpose(-3, -2).flatten(-4)
 
 
-def unquantized(copies: Sequence[Any], tiles: Tiles, found: Summary) -> Inputs:
-    return Inputs(copies[0], copies[1], copies[2], tiles, tiles, k_centre=found.k_centre)
-
-
 def quantize(
-    q: Tensor, k: Tensor, v: Tensor, queries: Tiles, keys: Tiles, found: Summary, value_type: torch.dtype
+    q: Tensor, k: Tensor, v: Tensor, queries: Tiles, keys: Tiles, summary: Summary, value_type: torch.dtype
 ) -> Inputs:
-    v, (batch, heads, tokens, head_dim), (count, slots) = unit_stride(v), v.shape, keys.rows.shape
+    """Quantize Q, K and V, tile by tile."""
+    v = unit_stride(v)
+    batch, heads, tokens, head_dim = v.shape
+    count, slots = keys.rows.shape
     v_codes = v.new_empty((batch * heads, count, head_dim, slots), dtype=value_type)
-    v_scale = divided(found.v_reach, LARGEST_CODE[value_type]).clamp_(min=MIN_SCALE)
+    v_scale = divided(summary.v_reach, LARGEST_CODE[value_type]).clamp_(min=MIN_SCALE)
     lost = v.new_empty((batch * heads, count, head_dim), dtype=torch.float32)
     launch(
         _values_kernel, (count * heads, batch), v.device,
-        v, *keys, v_codes, lost, found.v_centre, v_scale, count, heads, *v.stride()[:3],
+        v, *keys, v_codes, lost, summary.v_centre, v_scale, count, heads, *v.stride()[:3],
         DIM=head_dim, TILE=slots, num_warps=slots // 32,
     )  # fmt: skip
-    (q_codes, q_scale), (k_codes, k_scale) = _rotated(q, queries, None), _rotated(k, keys, found.k_rotated_centre)
-    v_offset = found.v_centre + divided(pairwise_sum(lost, 1)[:, 0], tokens)
+    q_codes, q_scale = _quantize_rotated(q, queries, None)
+    k_codes, k_scale = _quantize_rotated(k, keys, summary.k_rotated_centre)
+    v_offset = summary.v_centre + divided(pairwise_sum(lost, 1)[:, 0], tokens)
     return Inputs(q_codes, k_codes, v_codes, queries, keys, Scales(q_scale, k_scale, v_scale, v_offset))
 
 
-def _rotated(x: Tensor, tiles: Tiles, centre: Tensor | None) -> tuple[Tensor, Tensor]:
-    x, (batch, heads, _, head_dim), (count, slots) = unit_stride(x), x.shape, tiles.rows.shape
+def _quantize_rotated(x: Tensor, tiles: Tiles, centre: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the codes and scales of the keys, which have a centre, or of the queries, which don't."""
+    x = unit_stride(x)
+    batch, heads, _, head_dim = x.shape
+    count, slots = tiles.rows.shape
     codes = x.new_empty((batch * heads, count * slots, head_dim), dtype=torch.int8)
-    scale = x.new_empty((batch * heads, count * (slots if centre is None else 1)), dtype=torch.float32)
+    scales_per_tile = slots if centre is None else 1
+    scale = x.new_empty((batch * heads, count * scales_per_tile), dtype=torch.float32)
     launch(
-        _rotate_kernel, (count * triton.cdiv(heads, _HEADS), batch), x.device,
+        _rotate_kernel, (count * ceil_div(heads, _HEADS), batch), x.device,
         x, tiles.rows, codes, scale, rotation(head_dim, x.device), centre, count, heads, *x.stride()[:3],
         FACTOR=score_scale(head_dim), DIM=head_dim, TILE=slots, HEADS=_HEADS,
         num_warps=slots // 16, num_stages=1,
@@ -96,14 +105,16 @@ def _rotate_kernel(
     TILE: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """Keys have a centre and one scale a tile; queries have a scale a row."""
-    batch, group, tile, _ = place(count, tl.cdiv(heads, HEADS))
-    slot, channel = tl.arange(0, TILE), tl.arange(0, DIM)
+    """Rotate and quantize one tile for a few heads. Keys get one scale a tile, and queries one a row."""
+    batch, group, tile, _ = locate_tile(count, tl.cdiv(heads, HEADS))
+    slot = tl.arange(0, TILE)
+    channel = tl.arange(0, DIM)
     rows = tl.load(rows_ptr + tile * TILE + slot).to(tl.int64)
     x_ptr += batch * batch_stride + rows[:, None] * token_stride + channel[None, :]
     matrix = tl.load(matrix_ptr + channel[:, None] * DIM + channel[None, :])
     for head in range(group * HEADS, tl.minimum((group + 1) * HEADS, heads)):
-        x, number = tl.load(x_ptr + head * head_stride), (batch * heads + head) * count + tile
+        x = tl.load(x_ptr + head * head_stride)
+        number = (batch * heads + head) * count + tile
         y = tl.dot(x.to(tl.bfloat16), matrix)
         if x.dtype != tl.bfloat16:  # a second product takes the bits that BF16 drops
             y = tl.dot((x.to(tl.float32) - x.to(tl.bfloat16).to(tl.float32)).to(tl.bfloat16), matrix, y)
@@ -137,15 +148,17 @@ def _values_kernel(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """``lost`` gets what rounding took from each channel's sum."""
-    batch, head, tile, number = place(count, heads)
-    key, channel = tl.arange(0, TILE), tl.arange(0, DIM)
-    slot = key // 16 * 16 + key // 2 % 2 * 8 + key // 4 % 4 * 2 + key % 2
-    rows, real = tl.load(rows_ptr + tile * TILE + slot).to(tl.int64), (slot < tl.load(sizes_ptr + tile))[:, None]
+    """Quantize and transpose one tile of V. ``lost`` gets what rounding took from each channel's sum."""
+    batch, head, tile, number = locate_tile(count, heads)
+    key = tl.arange(0, TILE)
+    channel = tl.arange(0, DIM)
+    slot = key // 16 * 16 + key // 2 % 2 * 8 + key // 4 % 4 * 2 + key % 2  # `stored_order`
+    rows = tl.load(rows_ptr + tile * TILE + slot).to(tl.int64)
+    real = (slot < tl.load(sizes_ptr + tile))[:, None]
     v = tl.load(v_ptr + batch * batch_stride + head * head_stride + rows[:, None] * token_stride + channel[None, :])
     centre = tl.load(centre_ptr + (batch * heads + head) * DIM + channel)
     scale = tl.load(scale_ptr + (batch * heads + head) * DIM + channel)
     v = tl.where(real, (v.to(tl.float32) - centre[None, :]) * (1 / scale)[None, :], 0.0)
-    codes = elementwise.round_to_int8(v) if codes_ptr.dtype.element_ty == tl.int8 else v.to(codes_ptr.dtype.element_ty)
+    codes = elementwise.to_codes(v, codes_ptr.dtype.element_ty)
     tl.store(lost_ptr + number * DIM + channel, tl.sum(v - codes.to(tl.float32), 0) * scale)
     tl.store(codes_ptr + number * TILE * DIM + channel[None, :] * TILE + key[:, None], codes)

@@ -1,13 +1,16 @@
-"""Device functions that repeat ``kernels.steps`` and ``kernels.rotation`` operation for operation."""
+"""Device functions that repeat ``kernels.elementwise`` and ``kernels.rotation`` operation for operation."""
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+# 1.5 * 2**23. FP32 numbers near it are one apart, so adding it rounds to an integer and leaves that in the low bits.
+ROUNDING_BIAS = tl.constexpr(12582912.0)
+
 
 @triton.jit
 def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """``[rows, 1]`` for FP32 ``[rows, padded width]``. A sum of two is the same in any register layout."""
+    """Return 1 / rms of each row of FP32 ``[rows, padded width]``. Sums of two are the same in any register layout."""
     total = x * x
     for _ in tl.static_range(16):
         if total.shape[1] > 1:
@@ -17,6 +20,7 @@ def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def swiglu(gate: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Return ``silu(gate) * value``, rounding each as the twin does."""
     g = gate.to(tl.float32)
     divisor = 1 + libdevice.exp(-g)
     if gate.dtype == tl.float32:
@@ -32,7 +36,7 @@ def swiglu(gate: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def butterflies(x: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    """One radix-4 pass of the rotation, unscaled, over a flat tensor. Fast where a thread holds all four values."""
+    """Apply one radix-4 pass of the rotation, unscaled, to a flat tensor. Fast where a thread holds all four values."""
     SIZE: tl.constexpr = x.numel
     even, odd = tl.split(tl.permute(tl.reshape(x, (SIZE // (4 * STRIDE), 2, 2, STRIDE)), (0, 3, 1, 2)))
     a, c = tl.split(even + odd)
@@ -43,7 +47,7 @@ def butterflies(x: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def butterflies_across_lanes(x: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    """The same pass for values in four threads. It leaves the second and third of each four results swapped."""
+    """Apply that pass to values in four threads. It leaves the second and third of each four results swapped."""
     SIZE: tl.constexpr = x.numel
     x = tl.reshape(x, (SIZE // (4 * STRIDE), 2, 2, STRIDE))
     high, low = tl.arange(0, 2)[None, :, None, None], tl.arange(0, 2)[None, None, :, None]
@@ -62,7 +66,7 @@ def _partner(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """The largest magnitude; NaN if there is one."""
+    """Return the largest magnitude along an axis, or NaN if there is one."""
     return tl.reduce(tl.abs(x), axis, _maximum)
 
 
@@ -73,7 +77,7 @@ def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """IEEE division by a shared divisor, in three instructions a value: a product, then a correction."""
+    """Divide by a shared divisor as IEEE does, in three instructions a value: a product, then a correction."""
     inverse = tl.div_rn(1.0, divisor)
     quotient = x * inverse
     return tl.fma(tl.fma(quotient, -divisor, x), inverse, quotient)
@@ -81,5 +85,11 @@ def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_to_int8(x: tl.tensor) -> tl.tensor:
-    """Ties to even. Adding 1.5 * 2**23 leaves the integer in the low bits, at four times the rate of a conversion."""
-    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    """Round to INT8, ties to even, at four times the rate of a conversion."""
+    return (x + ROUNDING_BIAS).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def to_codes(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round to INT8 or FP8."""
+    return round_to_int8(x) if tl.int8 == DTYPE else x.to(DTYPE)

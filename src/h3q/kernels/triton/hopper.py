@@ -13,7 +13,7 @@ load = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_t
 
 
 def tiles_of(matrix: Tensor, rows: int, columns: int) -> Any:
-    """A TMA descriptor for tiles of 64 or 128 bytes a row. Whatever lies outside the matrix reads as zero."""
+    """Return a TMA descriptor for tiles of 64 or 128 bytes a row. Whatever lies outside the matrix reads as zero."""
     size = matrix.element_size()
     layout = gl.NVMMASharedLayout(columns * size, 8 * size, rank=2)
     return TensorDescriptor.from_tensor(matrix, [rows, columns], layout)
@@ -21,6 +21,7 @@ def tiles_of(matrix: Tensor, rows: int, columns: int) -> Any:
 
 @gluon.jit
 def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Allocate one barrier for each stage of a ring."""
     ring = gl.allocate_shared_memory(gl.int64, (STAGES, 1), mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(ring.index(stage), count=ARRIVALS)
@@ -29,18 +30,18 @@ def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
 
 @gluon.jit
 def claim(
-    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, turn: gl.tensor, BYTES: gl.constexpr
+    full: gl.shared_memory_descriptor, empty: gl.shared_memory_descriptor, step: gl.tensor, BYTES: gl.constexpr
 ) -> gl.tensor:
-    """Wait until the stage for this turn has been drained, and announce the bytes that will fill it."""
-    stage = turn % full.shape[0]
-    mbarrier.wait(empty.index(stage), (turn // full.shape[0] & 1) ^ 1)
+    """Wait until the stage for this step has been drained, and announce the bytes that will fill it."""
+    stage = step % full.shape[0]
+    mbarrier.wait(empty.index(stage), (step // full.shape[0] & 1) ^ 1)
     mbarrier.expect(full.index(stage), BYTES)
     return stage
 
 
 @gluon.jit
-def filled(full: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.tensor:
-    """Wait until the stage for this turn has been filled."""
-    stage = turn % full.shape[0]
-    mbarrier.wait(full.index(stage), turn // full.shape[0] & 1)
+def filled(full: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
+    """Wait until the stage for this step has been filled, and return it."""
+    stage = step % full.shape[0]
+    mbarrier.wait(full.index(stage), step // full.shape[0] & 1)
     return stage

@@ -6,7 +6,6 @@ The card runs at its power limit here, so speed comes from moving fewer bytes fo
 from functools import cache
 
 import torch
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -19,12 +18,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from h3q.arithmetic import ceil_div
 from h3q.kernels.triton import elementwise, hopper
 from h3q.kernels.triton.launch import launch
-from h3q.kernels.triton.matmul_tile import Epilogue, place, scaled, store
+from h3q.kernels.triton.matmul_tile import Scaling, Target, locate_tile, scale_sums, store_tile
 
-ROWS, STRIP, DEPTH_BYTES = hopper.WARPGROUP_ROWS, gl.constexpr(128), gl.constexpr(128)
-GROUPS, STAGES = gl.constexpr(2), gl.constexpr(4)
+ROWS = hopper.WARPGROUP_ROWS
+STRIP = gl.constexpr(128)
+DEPTH_BYTES = gl.constexpr(128)
+GROUPS = gl.constexpr(2)
+STAGES = gl.constexpr(4)
 
 
 @cache
@@ -32,35 +35,27 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
-def matmul(a: Tensor, b: Tensor, epilogue: Epilogue, swiglu: bool) -> None:
-    """``b`` is ``[parts, n, K]``."""
-    (m, k), (parts, n, _) = a.shape, b.shape
+def multiply(a: Tensor, b: Tensor, scaling: Scaling, target: Target, swiglu: bool) -> None:
+    """Launch the kernel on ``[M, K]`` and ``[parts, n, K]``."""
+    m, k = a.shape
+    parts, n, _ = b.shape
     part_rows = b.stride(0) // b.stride(1)
     all_rows = b.as_strided(((parts - 1) * part_rows + n, k), b.stride()[1:])
-    across = triton.cdiv(parts * triton.cdiv(n, STRIP.value), 2)
+    across = ceil_div(parts * ceil_div(n, STRIP.value), 2)
     depth = DEPTH_BYTES.value // a.element_size()
+    tiles = ceil_div(m, GROUPS.value * ROWS.value) * across
     launch(
-        _hopper_matmul_kernel,
-        (min(_multiprocessors(a.device), triton.cdiv(m, GROUPS.value * ROWS.value) * across),), a.device,
-        hopper.tiles_of(a, ROWS.value, depth), hopper.tiles_of(all_rows, STRIP.value, depth), *epilogue,
+        _hopper_matmul_kernel, (min(_multiprocessors(a.device), tiles),), a.device,
+        hopper.tiles_of(a, ROWS.value, depth), hopper.tiles_of(all_rows, STRIP.value, depth), scaling, target,
         m, n, k, parts, part_rows, across, SWIGLU=swiglu, num_warps=4, maxnreg=168,
     )  # fmt: skip
-
-
-def probe(device: torch.device) -> None:
-    """Raise unless a small product compiles and comes out exact. Gluon changes between Triton's releases."""
-    a = (torch.arange(256 * 1024, device=device) % 251 - 125).to(torch.int8).view(256, 1024)
-    out = torch.empty((256, 256), dtype=torch.float32, device=device)
-    matmul(a, a[None], Epilogue((None, None, 0, None, None, 0), (out, 256, None, 0, None)), swiglu=False)
-    if not torch.equal(out.cpu().double(), a.cpu().double() @ a.cpu().double().T):
-        raise RuntimeError("a test product came out wrong")
 
 
 @gluon.jit(do_not_specialize=["m", "parts", "part_rows", "across"])
 def _hopper_matmul_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
-    scales: gl.tuple,
+    scaling: gl.tuple,
     target: gl.tuple,
     m: gl.tensor,
     n: gl.tensor,
@@ -81,18 +76,18 @@ def _hopper_matmul_kernel(
     sizes = m, n, k, across
     gl.warp_specialize(
         [
-            (_multiply, (shared, sizes, parts, scales, target, 0, SWIGLU)),
-            (_multiply, (shared, sizes, parts, scales, target, 1, SWIGLU)),
+            (_multiply, (shared, sizes, parts, scaling, target, 0, SWIGLU)),
+            (_multiply, (shared, sizes, parts, scaling, target, 1, SWIGLU)),
             (_load, (shared, sizes, a, b, part_rows, SWIGLU)),
         ],
-        [4, 1],
-        [232, 40],
+        [4, 1],  # warps of the second and third parts
+        [232, 40],  # and their registers
     )
 
 
 @gluon.jit
 def _strip(column_tile: gl.tensor, HALF: gl.constexpr, n: gl.tensor, SWIGLU: gl.constexpr) -> gl.tuple:
-    """The part and first column of one half of a tile. For SwiGLU the halves are the gate and the value."""
+    """Return the part and first column of one half of a tile. For SwiGLU the halves are the gate and the value."""
     strips = gl.cdiv(n, STRIP)
     strip = HALF * strips + column_tile if SWIGLU else 2 * column_tile + HALF
     return strip // strips, strip % strips * STRIP
@@ -107,22 +102,24 @@ def _load(
     part_rows: gl.tensor,
     SWIGLU: gl.constexpr,
 ) -> None:
+    """Fill the ring with this multiprocessor's tiles. One warp does this."""
     a_tiles, b_tiles, full, empty = shared
     m, n, k, across = sizes
-    down, turn = gl.cdiv(m, GROUPS * ROWS), 0
+    down = gl.cdiv(m, GROUPS * ROWS)
+    step = 0
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
-        row_tile, column_tile = place(tile, down, across)
+        row_tile, column_tile = locate_tile(tile, down, across)
         left_part, left = _strip(column_tile, 0, n, SWIGLU)
         right_part, right = _strip(column_tile, 1, n, SWIGLU)
         b_rows = left_part * part_rows + left, right_part * part_rows + right
         for start in range(0, k, a_tiles.shape[2]):
-            stage = hopper.claim(full, empty, turn, (GROUPS * ROWS + 2 * STRIP) * DEPTH_BYTES)
+            stage = hopper.claim(full, empty, step, (GROUPS * ROWS + 2 * STRIP) * DEPTH_BYTES)
             for group in gl.static_range(GROUPS):
                 row = (row_tile * GROUPS + group) * ROWS
                 hopper.load(a, [row, start], full.index(stage), a_tiles.index(stage * GROUPS + group))
             for half in gl.static_range(2):
                 hopper.load(b, [b_rows[half], start], full.index(stage), b_tiles.index(stage * 2 + half))
-            turn += 1
+            step += 1
 
 
 @gluon.jit
@@ -130,48 +127,51 @@ def _multiply(
     shared: gl.tuple,
     sizes: gl.tuple,
     parts: gl.tensor,
-    scales: gl.tuple,
+    scaling: gl.tuple,
     target: gl.tuple,
     GROUP: gl.constexpr,
     SWIGLU: gl.constexpr,
 ) -> None:
+    """Multiply and store one warpgroup's rows of each tile."""
     a_tiles, b_tiles, full, empty = shared
     m, n, k, across = sizes
     DEPTH: gl.constexpr = a_tiles.shape[2]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, STRIP, DEPTH // 4])
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
-    down, turn = gl.cdiv(m, GROUPS * ROWS), 0
+    down = gl.cdiv(m, GROUPS * ROWS)
+    step = 0
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
         zeros = gl.zeros((ROWS, STRIP), gl.int32 if a_tiles.dtype == gl.int8 else gl.float32, SUMS)
         left, right = warpgroup_mma_init(zeros), warpgroup_mma_init(zeros)
         for start in range(0, k, DEPTH):
-            stage = hopper.filled(full, turn)
+            stage = hopper.filled(full, step)
             a = a_tiles.index(stage * GROUPS + GROUP)
             left = warpgroup_mma(a, b_tiles.index(stage * 2).permute((1, 0)), left, is_async=True)
             right = warpgroup_mma(a, b_tiles.index(stage * 2 + 1).permute((1, 0)), right, is_async=True)
             # These two run on while the pair before them finishes and frees its stage.
             running = warpgroup_mma_wait(2, [left, right])
             left, right = warpgroup_mma_init(running[0]), warpgroup_mma_init(running[1])
-            mbarrier.arrive(empty.index((turn + STAGES - 1) % STAGES), pred=start > 0)
-            turn += 1
+            mbarrier.arrive(empty.index((step + STAGES - 1) % STAGES), pred=start > 0)
+            step += 1
         halves = warpgroup_mma_wait(0, [left, right])
-        mbarrier.arrive(empty.index((turn + STAGES - 1) % STAGES))
+        mbarrier.arrive(empty.index((step + STAGES - 1) % STAGES))
 
-        row_tile, column_tile = place(tile, down, across)
+        row_tile, column_tile = locate_tile(tile, down, across)
         first_row = (row_tile * GROUPS + GROUP) * ROWS
         for half in gl.static_range(2):
             part, first = _strip(column_tile, half, n, SWIGLU)
             end = gl.where(part < parts, n, 0)  # an odd number of strips leaves the last half empty
             rows, columns = _indices(first_row, first, SUMS)
-            y = scaled(halves[half], scales, rows, part, columns, m, end).to(target[0].dtype.element_ty)
+            y = scale_sums(halves[half], scaling, rows, part, columns, m, end).to(target.out.dtype.element_ty)
             if SWIGLU and half == 0:
                 gate = y
             else:
                 y = gl.convert_layout(elementwise.swiglu(gate, y) if SWIGLU else y, STORED)
                 rows, columns = _indices(first_row, first, STORED)
-                store(y, target, rows, 0 if SWIGLU else part, columns, m, end)
+                store_tile(y, target, rows, 0 if SWIGLU else part, columns, m, end)
 
 
 @gluon.jit
 def _indices(row: gl.tensor, column: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
+    """Return the rows and columns of a strip that starts at ``row`` and ``column``."""
     return row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), column + gl.arange(0, STRIP, gl.SliceLayout(0, LAYOUT))

@@ -8,59 +8,108 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch import Tensor
 
 # Without these the compiler would merge a product into the next sum, and flush tiny values to zero in exp.
 EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_NVIDIA_OPTIONS = ("enable_reflect_ftz", "maxnreg")
+_MOST_AMD_WARPS = 16  # a program has at most 1,024 threads, and MI300's warps have 64
+_COMPILER_THREADS = 8
+_ALIGNMENT = 16  # bytes
+
+# One launch of each kind, as a function of whether it should only compile. None unless launches are being held back.
+_HeldLaunches = dict[str, Callable[[bool], None]]
+_held: ContextVar[_HeldLaunches | None] = ContextVar("held launches", default=None)
 
 
-_held: ContextVar[dict[str, Callable[[], None]] | None] = ContextVar("held launches", default=None)
+def is_amd() -> bool:
+    """Return whether kernels are compiled for AMD's GPUs."""
+    return bool(torch.version.hip)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
-    def run() -> None:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel[grid](*args, **EXACT | options)
+    """Launch a kernel on a device. ``options`` are its constants and the compiler's settings."""
+    options = EXACT | options
+    if is_amd():
+        options = {name: value for name, value in options.items() if name not in _NVIDIA_OPTIONS}
+        options["num_warps"] = min(options.get("num_warps", 4), _MOST_AMD_WARPS)
 
-    if (held := _held.get()) is None:
-        run()
+    def run(compile_only: bool) -> None:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            kernel.run(*args, grid=grid, warmup=compile_only, **options)
+
+    held = _held.get()
+    if held is None:
+        run(False)
     else:
-        held.setdefault(f"{kernel.cache_key} {options} {_dtypes(args)}", run)
+        held.setdefault(f"{id(kernel)} {options} {_dtypes(args)}", run)
 
 
 @contextmanager
-def compiling_side_by_side() -> Iterator[None]:
-    """Hold back the launches of a throwaway run, then make one of each kind at once, so that they compile together.
+def compiling_side_by_side(launch_after: bool = True) -> Iterator[None]:
+    """Hold back the launches of a throwaway run, then compile one of each kind in parallel.
 
-    They run in no order, so the run's results are meaningless.
+    With ``launch_after`` each also runs, which builds its launcher. They run in no order, so results are meaningless.
     """
-    held: dict[str, Callable[[], None]] = {}
+    held: _HeldLaunches = {}
+    with _holding(held):
+        yield
+    compile_only = not launch_after
+    with ThreadPoolExecutor(min(_COMPILER_THREADS, os.cpu_count() or 1)) as pool:
+        runs = {pool.submit(run, compile_only): run for run in held.values()}
+    for future, run in runs.items():
+        if future.exception():  # some Pythons' parsers fail when threads interleave; a real fault fails again here
+            run(compile_only)
+
+
+@contextmanager
+def launching_at_once() -> Iterator[None]:
+    """Let launches through, even inside ``compiling_side_by_side``."""
+    with _holding(None):
+        yield
+
+
+@contextmanager
+def _holding(held: _HeldLaunches | None) -> Iterator[None]:
     token = _held.set(held)
     try:
         yield
     finally:
         _held.reset(token)
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        runs = {pool.submit(run): run for run in held.values()}
-    for future, run in runs.items():
-        if future.exception():  # some Pythons' parsers fail when threads interleave; a real fault fails again here
-            run()
 
 
 def _dtypes(argument: Any) -> Any:
+    """Return the types in a launch's arguments, which tell its compiled forms apart."""
     if isinstance(argument, tuple):
         return [_dtypes(part) for part in argument]
-    return getattr(getattr(argument, "base", argument), "dtype", type(argument))  # a descriptor has a base
+    tensor = getattr(argument, "base", argument)  # a descriptor has a base
+    return getattr(tensor, "dtype", type(argument))
 
 
-def unit_stride(x: torch.Tensor) -> torch.Tensor:
+def unit_stride(x: Tensor) -> Tensor:
+    """Return x with its last axis contiguous."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Return x with every row starting on 16 bytes, as wide loads need. A ragged row is padded with zeros."""
+    size = x.element_size()
+    missing_bytes = -x.shape[-1] * size % _ALIGNMENT
+    if missing_bytes:
+        return F.pad(x.contiguous().view(torch.uint8), (0, missing_bytes)).view(x.dtype)
+    strides_fit = all(stride and stride * size % _ALIGNMENT == 0 for stride in x.stride()[:-1])
+    if x.stride(-1) == 1 and x.data_ptr() % _ALIGNMENT == 0 and strides_fit:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def probe(device: torch.device) -> None:
     """Raise if Triton can't build and launch a kernel."""
-    launch(_probe_kernel, (1,), device, torch.empty(1, device=device))
+    with launching_at_once():
+        launch(_probe_kernel, (1,), device, torch.empty(1, dtype=torch.float32, device=device))
 
 
 @triton.jit

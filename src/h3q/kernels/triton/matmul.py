@@ -1,20 +1,24 @@
 """The GEMM for INT8, FP8 and float operands. Each output sums over K in one fixed order, whatever M and N are."""
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from h3q.arithmetic import ceil_div
 from h3q.kernels.activations import Operand
-from h3q.kernels.backend import backend_for
+from h3q.kernels.backend import Variant
 from h3q.kernels.elementwise import Residual
 from h3q.kernels.triton import elementwise
-from h3q.kernels.triton.launch import launch
-from h3q.kernels.triton.matmul_tile import Epilogue, place, scaled, store
+from h3q.kernels.triton.launch import aligned, is_amd, launch
+from h3q.kernels.triton.matmul_tile import Scaling, Target, locate_tile, scale_sums, store_tile
 
 # Tiles are fixed rather than tuned, so that the first run only compiles. Two of these fit 99 KB of shared memory.
-_SIDE, _FP32_SIDE, _DEPTH_BYTES, _STAGES = 128, 64, 64, 4
+_SIDE = 128
+_FP32_SIDE = 64
+_DEPTH_BYTES = 64
+_STAGES = 4
+_AMD_STAGES = 2
 
 
 def matmul(
@@ -22,60 +26,70 @@ def matmul(
     w: Operand,
     dtype: torch.dtype,
     *,
+    variant: Variant,
     bias: Tensor | None = None,
     addend: Tensor | None = None,
     swiglu: bool = False,
     residual: Residual | None = None,
 ) -> Tensor:
-    a, b = _aligned(x.values), _aligned(w.values)
-    # The kernel sees the weight as [parts, n, K]. SwiGLU takes half of each tile from each of its two parts.
-    parts = len(b) if b.ndim == 4 else 2 if swiglu else 1
+    """Launch ``matmul.matmul``. Operands that the variant doesn't take go to the plain kernel."""
+    a = aligned(x.values)
+    b = aligned(w.values)
+    # The kernels see the weight as [parts, n, K]. SwiGLU takes half of each tile from each of its two parts.
+    if b.ndim == 4:
+        parts = len(b)
+    elif swiglu:
+        parts = 2
+    else:
+        parts = 1
     b = b.view(parts, -1, b.shape[-1])
+    n = b.shape[1]
+
     w_scale = None if w.scale is None else w.scale.view(parts, -1)
-    (m, k), n, out_parts = a.shape, b.shape[1], 1 if swiglu else parts
-    out, gate, entry = residual or (a.new_empty((m, out_parts * n), dtype=dtype), None, None)
-    bias = None if bias is None else bias.contiguous()
-    epilogue = Epilogue(
-        (
-            x.scale,
-            w_scale,
-            0 if w_scale is None else w_scale.stride(0),
-            bias,
-            addend,
-            0 if addend is None else parts * n,
-        ),
-        (out, out.stride(0), gate, 0 if gate is None else gate.stride(0), entry),
+    scaling = Scaling(
+        x_scale=x.scale,
+        w_scale=w_scale,
+        w_scale_stride=0 if w_scale is None else w_scale.stride(0),
+        bias=None if bias is None else bias.contiguous(),
+        addend=addend,
+        addend_stride=0 if addend is None else parts * n,
     )
-    if backend_for(a.device).hopper and a.dtype != torch.float32:
+    if residual:
+        stream, gate, entry = residual
+        target = Target(stream, stream.stride(0), gate, gate.stride(0), entry)
+    else:
+        out = a.new_empty((len(a), n if swiglu else parts * n), dtype=dtype)
+        target = Target(out, out.stride(0), None, 0, None)
+
+    if variant == "hopper" and a.dtype != torch.float32:
         from h3q.kernels.triton import hopper_matmul
 
-        hopper_matmul.matmul(a, b, epilogue, swiglu)
-        return out
-    side, depth = _FP32_SIDE if a.dtype == torch.float32 else _SIDE, _DEPTH_BYTES // a.element_size()
-    across = out_parts * triton.cdiv(n, side // 2 if swiglu else side)
+        hopper_matmul.multiply(a, b, scaling, target, swiglu)
+    else:
+        multiply(a, b, scaling, target, swiglu)
+    return target.out
+
+
+def multiply(a: Tensor, b: Tensor, scaling: Scaling, target: Target, swiglu: bool) -> None:
+    """Launch the plain kernel on ``[M, K]`` and ``[parts, n, K]``."""
+    m, k = a.shape
+    parts, n, _ = b.shape
+    side = _FP32_SIDE if a.dtype == torch.float32 else _SIDE
+    depth = _DEPTH_BYTES // a.element_size()
+    across = ceil_div(n, side // 2) if swiglu else parts * ceil_div(n, side)
     launch(
-        _matmul_kernel, (triton.cdiv(m, side) * across,), a.device,
-        a, b, *epilogue, m, n, k, across, a.stride(0), b.stride(0), b.stride(1),
-        SWIGLU=swiglu, EVEN_K=k % depth == 0, SIDE=side, DEPTH=depth, num_warps=4, num_stages=_STAGES,
+        _matmul_kernel, (ceil_div(m, side) * across,), a.device,
+        a, b, scaling, target, m, n, k, across, a.stride(0), b.stride(0), b.stride(1),
+        SWIGLU=swiglu, EVEN_K=k % depth == 0, SIDE=side, DEPTH=depth,
+        num_warps=4, num_stages=_AMD_STAGES if is_amd() else _STAGES,
     )  # fmt: skip
-    return out
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """Rows that start on 16 bytes, as both load paths need. Zero padding of K adds nothing to a sum."""
-    size = x.element_size()
-    if x.shape[-1] * size % 16:
-        return F.pad(x.contiguous().view(torch.uint8), (0, -x.shape[-1] * size % 16)).view(x.dtype)
-    if x.stride(-1) != 1 or x.data_ptr() % 16 or any(stride * size % 16 or not stride for stride in x.stride()[:-1]):
-        return x.clone(memory_format=torch.contiguous_format)
-    return x
 
 
 @triton.jit(do_not_specialize=["m", "across"])
 def _matmul_kernel(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
-    scales: tl.tuple,
+    scaling: tl.tuple,
     target: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
@@ -91,9 +105,12 @@ def _matmul_kernel(
 ) -> None:
     HALF: tl.constexpr = SIDE // 2
     WIDTH: tl.constexpr = HALF if SWIGLU else SIDE
-    row_tile, column_tile = place(tl.program_id(0), tl.cdiv(m, SIDE), across)
-    part, first = column_tile // tl.cdiv(n, WIDTH), column_tile % tl.cdiv(n, WIDTH) * WIDTH
-    rows, lane, depth = row_tile * SIDE + tl.arange(0, SIDE), tl.arange(0, SIDE), tl.arange(0, DEPTH)
+    row_tile, column_tile = locate_tile(tl.program_id(0), tl.cdiv(m, SIDE), across)
+    part = column_tile // tl.cdiv(n, WIDTH)
+    first = column_tile % tl.cdiv(n, WIDTH) * WIDTH
+    rows = row_tile * SIDE + tl.arange(0, SIDE)
+    lane = tl.arange(0, SIDE)
+    depth = tl.arange(0, DEPTH)
     a_ptrs = a_ptr + tl.minimum(rows, m - 1).to(tl.int64)[:, None] * a_stride + depth[None, :]
     b_rows = (part + lane // WIDTH).to(tl.int64) * b_part_stride
     b_rows += tl.minimum(first + lane % WIDTH, n - 1).to(tl.int64) * b_stride
@@ -112,8 +129,9 @@ def _matmul_kernel(
     halves = tl.split(tl.permute(tl.reshape(total, (SIDE, 2, HALF)), (0, 2, 1)))
     for half in tl.static_range(2):
         columns = first + (0 if SWIGLU else half * HALF) + tl.arange(0, HALF)
-        y = scaled(halves[half], scales, rows, half if SWIGLU else part, columns, m, n).to(target[0].dtype.element_ty)
+        y = scale_sums(halves[half], scaling, rows, half if SWIGLU else part, columns, m, n)
+        y = y.to(target.out.dtype.element_ty)
         if SWIGLU and half == 0:
             gate = y
         else:
-            store(elementwise.swiglu(gate, y) if SWIGLU else y, target, rows, part, columns, m, n)
+            store_tile(elementwise.swiglu(gate, y) if SWIGLU else y, target, rows, part, columns, m, n)

@@ -1,4 +1,4 @@
-"""What both GEMMs do around a tile's sums: the order of tiles, scaling, and the store with its gated residual."""
+"""What the GEMMs share: the order of tiles, the scaling of sums, and the store with its gated residual."""
 
 from typing import NamedTuple
 
@@ -9,44 +9,64 @@ from torch import Tensor
 _BAND = tl.constexpr(16)  # row tiles that walk the weight together, sharing it in the L2 cache
 
 
-class Epilogue(NamedTuple):
-    # The scales of x and of w, and w's stride between parts; the bias; the addend and its stride.
-    scales: tuple[Tensor | None, Tensor | None, int, Tensor | None, Tensor | None, int]
-    target: tuple[Tensor, int, Tensor | None, int, Tensor | None]  # the output and the gate with strides; gate entries
+class Scaling(NamedTuple):
+    """What turns a tile's sums into outputs."""
+
+    x_scale: Tensor | None
+    w_scale: Tensor | None
+    w_scale_stride: int  # between the weight's parts
+    bias: Tensor | None
+    addend: Tensor | None
+    addend_stride: int
+
+
+class Target(NamedTuple):
+    """Where the outputs go. With a gate they are multiplied by it and added to ``out``."""
+
+    out: Tensor
+    out_stride: int
+    gate: Tensor | None
+    gate_stride: int
+    gate_entry: Tensor | None
 
 
 @triton.jit
-def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
-    """The row and column of a tile in a grid of ``down`` by ``across``."""
+def locate_tile(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
+    """Return the row and column of a tile in a grid of ``down`` by ``across``."""
     first = tile // (_BAND * across) * _BAND
-    height, inside = tl.minimum(down - first, _BAND), tile % (_BAND * across)
+    height = tl.minimum(down - first, _BAND)
+    inside = tile % (_BAND * across)
     return first + inside % height, inside // height
 
 
 @triton.jit
-def scaled(
-    sums: tl.tensor, scales: tl.tuple, rows: tl.tensor, part: tl.tensor, columns: tl.tensor, m: tl.tensor, n: tl.tensor
+def scale_sums(
+    sums: tl.tensor, scaling: tl.tuple, rows: tl.tensor, part: tl.tensor, columns: tl.tensor, m: tl.tensor, n: tl.tensor
 ) -> tl.tensor:
+    """Return a tile's sums in FP32, with the scales, bias and addend applied."""
     y = sums.to(tl.float32)
-    if scales[0] is not None:
-        w_scale = tl.load(scales[1] + part * scales[2] + columns, columns < n, 0.0)
-        y *= tl.load(scales[0] + rows, rows < m, 0.0)[:, None] * w_scale[None, :]
-    if scales[3] is not None:
-        y += tl.load(scales[3] + part * n + columns, columns < n, 0.0).to(tl.float32)[None, :]
-    if scales[4] is not None:
-        addend_ptrs = scales[4] + rows.to(tl.int64)[:, None] * scales[5] + (part * n + columns)[None, :]
+    if scaling.x_scale is not None:
+        w_scale = tl.load(scaling.w_scale + part * scaling.w_scale_stride + columns, columns < n, 0.0)
+        y *= tl.load(scaling.x_scale + rows, rows < m, 0.0)[:, None] * w_scale[None, :]
+    if scaling.bias is not None:
+        y += tl.load(scaling.bias + part * n + columns, columns < n, 0.0).to(tl.float32)[None, :]
+    if scaling.addend is not None:
+        addend_ptrs = (
+            scaling.addend + rows.to(tl.int64)[:, None] * scaling.addend_stride + (part * n + columns)[None, :]
+        )
         y += tl.load(addend_ptrs, (rows < m)[:, None] & (columns < n)[None, :], 0.0).to(tl.float32)
     return y
 
 
 @triton.jit
-def store(
+def store_tile(
     y: tl.tensor, target: tl.tuple, rows: tl.tensor, part: tl.tensor, columns: tl.tensor, m: tl.tensor, n: tl.tensor
 ) -> None:
-    out_ptrs = target[0] + rows.to(tl.int64)[:, None] * target[1] + (part * n + columns)[None, :]
+    """Store a tile of outputs, or add it to the residual stream."""
+    out_ptrs = target.out + rows.to(tl.int64)[:, None] * target.out_stride + (part * n + columns)[None, :]
     inside = (rows < m)[:, None] & (columns < n)[None, :]
-    if target[2] is not None:
-        entry = tl.load(target[4] + rows, rows < m, 0).to(tl.int64)
-        gate = tl.load(target[2] + entry[:, None] * target[3] + columns[None, :], inside).to(tl.float32)
+    if target.gate is not None:
+        entry = tl.load(target.gate_entry + rows, rows < m, 0).to(tl.int64)
+        gate = tl.load(target.gate + entry[:, None] * target.gate_stride + columns[None, :], inside).to(tl.float32)
         y = (tl.load(out_ptrs, inside).to(tl.float32) + gate * y.to(tl.float32)).to(y.dtype)
     tl.store(out_ptrs, y, inside)

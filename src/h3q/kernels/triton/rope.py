@@ -1,9 +1,10 @@
-"""Q and K norm with RoPE, in place, for one token's heads to a program."""
+"""Q and K norm with RoPE, in place, for a few of one token's heads in each program."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from h3q.arithmetic import ceil_div
 from h3q.kernels.rope import NormRope
 from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import launch
@@ -11,11 +12,12 @@ from h3q.kernels.triton.launch import launch
 _HEADS = 8
 
 
-def norm_rope_(qkv: Tensor, turn: NormRope) -> None:
-    q_weight, k_weight, eps, rotary = turn
+def norm_rope_(qkv: Tensor, settings: NormRope) -> None:
+    """Launch ``rope.norm_rope_``."""
+    q_weight, k_weight, eps, rotary = settings
     rows, _, heads, head_dim = qkv.shape
     launch(
-        _norm_rope_kernel, (rows * triton.cdiv(heads, _HEADS),), qkv.device,
+        _norm_rope_kernel, (rows * ceil_div(heads, _HEADS),), qkv.device,
         qkv, q_weight, k_weight, rotary.cos.contiguous(), rotary.sin.contiguous(), eps, heads,
         PAIRS=rotary.cos.shape[-1], DIM=head_dim, BLOCK=triton.next_power_of_2(head_dim), HEADS=_HEADS, num_warps=2,
     )  # fmt: skip
@@ -38,7 +40,8 @@ def _norm_rope_kernel(
     programs = tl.cdiv(heads, HEADS)
     row = (tl.program_id(0) // programs).to(tl.int64)
     place = tl.arange(0, HEADS * BLOCK)
-    head, channel = tl.program_id(0) % programs * HEADS + place // BLOCK, place % BLOCK
+    head = tl.program_id(0) % programs * HEADS + place // BLOCK
+    channel = place % BLOCK
     for part in tl.static_range(2):
         head_ptr = qkv_ptr + ((row * 3 + part) * heads + tl.minimum(head, heads - 1)) * DIM
         weight_ptr = k_weight_ptr if part else q_weight_ptr
@@ -58,21 +61,22 @@ def _norm_rope(
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Load heads, normed, turned and rounded. ``head_ptr`` is flat, and repeats each head's address ``BLOCK`` times.
+    """Load heads, normed, rotated and rounded. ``head_ptr`` is flat, and repeats each head's address ``BLOCK`` times.
 
     One flat tile gives every load the same register layout, so nothing goes through shared memory.
     """
     SIZE: tl.constexpr = head_ptr.numel
-    RUN: tl.constexpr = PAIRS & -PAIRS
+    RUN: tl.constexpr = PAIRS & -PAIRS  # the largest power of two that divides it
     channel = tl.arange(0, SIZE) % BLOCK
-    first, turns = channel < PAIRS, channel < 2 * PAIRS
+    first = channel < PAIRS
+    rotates = channel < 2 * PAIRS
     partner = tl.max_contiguous(tl.multiple_of(tl.where(first, channel + PAIRS, channel - PAIRS), RUN), RUN)
     pair = tl.max_contiguous(tl.multiple_of(tl.where(first, channel, channel - PAIRS), RUN), RUN)
     x = tl.load(head_ptr + channel, channel < DIM, 0.0).to(tl.float32)
     inverse = elementwise.inverse_rms(tl.reshape(x, (SIZE // BLOCK, BLOCK)), eps, DIM)
     inverse = tl.reshape(tl.broadcast_to(inverse, (SIZE // BLOCK, BLOCK)), (SIZE,))
     x = x * inverse * tl.load(weight_ptr + channel, channel < DIM).to(tl.float32)
-    other = tl.load(head_ptr + partner, turns).to(tl.float32) * inverse
-    other *= tl.load(weight_ptr + partner, turns).to(tl.float32) * tl.where(first, -1.0, 1.0)
-    turned = x * tl.load(cos_ptr + pair, turns) + other * tl.load(sin_ptr + pair, turns)
-    return tl.where(turns, turned, x).to(head_ptr.dtype.element_ty)
+    other = tl.load(head_ptr + partner, rotates).to(tl.float32) * inverse
+    other *= tl.load(weight_ptr + partner, rotates).to(tl.float32) * tl.where(first, -1.0, 1.0)
+    rotated = x * tl.load(cos_ptr + pair, rotates) + other * tl.load(sin_ptr + pair, rotates)
+    return tl.where(rotates, rotated, x).to(head_ptr.dtype.element_ty)

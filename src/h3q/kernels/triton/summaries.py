@@ -1,4 +1,4 @@
-"""One pass for each tile's mean, and from those each head's centres. Sums go in one order, however many heads come."""
+"""Each tile's mean, and from those each head's centres. Sums go in one order, however many heads there are."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from h3q.kernels.triton.launch import launch, unit_stride
 
 
 class Summary(NamedTuple):
-    """In FP32. ``heads`` counts those of the whole batch."""
+    """Statistics of K and V, in FP32. ``heads`` counts those of the whole batch."""
 
     k_means: Tensor  # [heads, tiles, head_dim]
     v_means: Tensor
@@ -25,16 +25,22 @@ class Summary(NamedTuple):
     v_reach: Tensor  # the furthest that a value is from the centre
 
 
-def room_for(x: Tensor, tiles: Tiles) -> Tensor:
-    """For a copy in the order of the tiles' slots."""
+def empty_tiled(x: Tensor, tiles: Tiles) -> Tensor:
+    """Allocate room for a copy of x in the order of the tiles' slots."""
     return x.new_empty((x.shape[0] * x.shape[1], tiles.rows.numel(), x.shape[3]))
 
 
-def means(
+def tile_means(
     x: Tensor, tiles: Tiles, copy: Tensor | None = None, low: Tensor | None = None, high: Tensor | None = None
 ) -> Tensor:
-    """It also fills whichever of the last three it is given. Values have a range, and zeros for padding."""
-    x, (batch, heads, _, head_dim), (count, slots) = unit_stride(x), x.shape, tiles.rows.shape
+    """Return each tile's mean, ``[heads, tiles, head_dim]``.
+
+    The same pass fills ``copy`` with x in the tiles' order, and ``low`` and ``high`` with each tile's range, if
+    they are given. A range is taken of values only, so with one the copy's padding is zero.
+    """
+    x = unit_stride(x)
+    batch, heads, _, head_dim = x.shape
+    count, slots = tiles.rows.shape
     out = x.new_empty((batch * heads, count, head_dim), dtype=torch.float32)
     launch(
         _means_kernel, (count * heads, batch), x.device,
@@ -46,20 +52,28 @@ def means(
 def summarize(
     k: Tensor, v: Tensor, tiles: Tiles, k_copy: Tensor | None = None, v_copy: Tensor | None = None
 ) -> Summary:
-    k_means = means(k, tiles, k_copy)
-    (heads, count, head_dim), low, high = k_means.shape, torch.empty_like(k_means), torch.empty_like(k_means)
-    found = Summary(k_means, means(v, tiles, v_copy, low, high), *k_means.new_empty((5, heads, head_dim)))
+    """Return the statistics of K and V, and fill the copies that are given."""
+    k_means = tile_means(k, tiles, k_copy)
+    heads, count, head_dim = k_means.shape
+    low = torch.empty_like(k_means)
+    high = torch.empty_like(k_means)
+    v_means = tile_means(v, tiles, v_copy, low, high)
+    summary = Summary(k_means, v_means, *k_means.new_empty((5, heads, head_dim)))
     launch(
         _centres_kernel, (heads,), k.device,
-        *found, low, high, rotation(head_dim, k.device), count, DIM=head_dim, STEP=64, num_warps=16,
+        *summary, low, high, rotation(head_dim, k.device), count, DIM=head_dim, STEP=64, num_warps=16,
     )  # fmt: skip
-    return found
+    return summary
 
 
 @triton.jit
-def place(count: tl.tensor, heads: tl.tensor) -> tl.tuple:
-    """This program's batch, head and tile, and the tile's number in the output. Neighbours share rows of the input."""
-    batch, head = tl.program_id(1).to(tl.int64), (tl.program_id(0) % heads).to(tl.int64)
+def locate_tile(count: tl.tensor, heads: tl.tensor) -> tl.tuple:
+    """Return this program's batch, head and tile, and the tile's number in the output.
+
+    Neighbouring programs take the same rows of the input.
+    """
+    batch = tl.program_id(1).to(tl.int64)
+    head = (tl.program_id(0) % heads).to(tl.int64)
     tile = tl.program_id(0) // heads
     return batch, head, tile, (batch * heads + head) * count + tile
 
@@ -81,8 +95,10 @@ def _means_kernel(
     DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    batch, head, tile, number = place(count, heads)
-    slot, channel, size = tl.arange(0, TILE), tl.arange(0, DIM), tl.load(sizes_ptr + tile)
+    batch, head, tile, number = locate_tile(count, heads)
+    slot = tl.arange(0, TILE)
+    channel = tl.arange(0, DIM)
+    size = tl.load(sizes_ptr + tile)
     rows = tl.load(rows_ptr + tile * TILE + slot).to(tl.int64)
     x = tl.load(x_ptr + batch * batch_stride + head * head_stride + rows[:, None] * token_stride + channel[None, :])
     real = tl.where((slot < size)[:, None], x.to(tl.float32), 0.0)
@@ -111,14 +127,20 @@ def _centres_kernel(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    head, tile, channel = tl.program_id(0).to(tl.int64), tl.arange(0, STEP)[:, None], tl.arange(0, DIM)
+    head = tl.program_id(0).to(tl.int64)
+    tile = tl.arange(0, STEP)[:, None]
+    channel = tl.arange(0, DIM)
     places = (head * count + tile) * DIM + channel[None, :]
     zeros = tl.zeros((STEP, DIM), tl.float32)
-    k_sum, v_sum, squares, reach = zeros, zeros, zeros, zeros
+    k_sum = zeros
+    v_sum = zeros
+    squares = zeros
+    reach = zeros
     for start in range(0, count, STEP):
         k_sum += tl.load(k_means_ptr + places + start * DIM, start + tile < count, 0.0)
         v_sum += tl.load(v_means_ptr + places + start * DIM, start + tile < count, 0.0)
-    k_centre, v_centre = tl.sum(k_sum, 0) / count, tl.sum(v_sum, 0) / count
+    k_centre = tl.sum(k_sum, 0) / count
+    v_centre = tl.sum(v_sum, 0) / count
     for start in range(0, count, STEP):
         inside = start + tile < count
         k = tl.load(k_means_ptr + places + start * DIM, inside) - k_centre[None, :]

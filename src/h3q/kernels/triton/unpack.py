@@ -1,10 +1,11 @@
-"""Unpacking a stretch of one row to a program. Codes go through a table, so no card needs FP8 or FP4 hardware."""
+"""Unpacking weights. Codes go through a table, so no card needs FP8 or FP4 hardware."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from h3q.arithmetic import ceil_div
 from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import launch, unit_stride
 from h3q.kernels.unpack import Packed
@@ -13,10 +14,11 @@ _BLOCK = 2048
 
 
 def unpack(packed: Packed, dtype: torch.dtype) -> Tensor:
-    codes, k = unit_stride(packed.codes), packed.columns
+    codes = unit_stride(packed.codes)
+    k = packed.columns
     out = codes.new_empty((len(codes), k), dtype=dtype)
     launch(
-        _unpack_kernel, (len(codes), triton.cdiv(k, _BLOCK)), codes.device,
+        _unpack_kernel, (len(codes), ceil_div(k, _BLOCK)), codes.device,
         codes, packed.levels, packed.scale, packed.column_scale, out, k, codes.stride(0), *packed.scale.stride(),
         BITS=packed.bits, RUN=packed.run if packed.run < k else 0, EVEN_IS_HIGH=packed.even_is_high, BLOCK=_BLOCK,
     )  # fmt: skip
