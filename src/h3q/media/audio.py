@@ -1,42 +1,152 @@
-"""Reading audio as stereo at 32 kHz."""
+"""Reading audio as a player would play it, in stereo at 32 kHz."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from h3q.errors import H3QError
-from h3q.media.container import opened
-from h3q.media.limits import MAX_SECONDS, check_length
+from h3q.media.container import Timeline, decoded_frames, main_track, opened, packets_of, video_tracks
+from h3q.media.limits import MAX_SECONDS, SLACK_SECONDS, check_length
+from h3q.media.notices import Notices
 from h3q.spec import SAMPLE_RATE
+
+_JITTER_SECONDS = 0.02  # containers round timestamps; anything more is a gap or an overlap
+_READ_SECONDS = MAX_SECONDS + 1  # enough to know that a file is too long
+_REORDERED_FRAMES = 16  # the most that a video codec stores out of order
+_MAX_HELD_SECONDS = 4 * MAX_SECONDS  # of frames that overlap one another
+
+
+@dataclass
+class _Segment:
+    """Frames of one format that follow one another without a break."""
+
+    start: float
+    frames: list[Any]
 
 
 def load_audio(path: Path) -> Tensor:
-    sound = decode_audio(path, None)
-    check_length(path, sound.shape[1] / SAMPLE_RATE)
-    return sound
-
-
-def decode_audio(path: Path, start: float | None) -> Tensor:
-    """``[2, samples]``, lined up with a video that begins at ``start`` seconds."""
+    """Return a file's audio as ``[2, samples]``. If it starts after the file's video, it keeps that delay."""
+    notices = Notices(path)
     with opened(path) as container:
         if not container.streams.audio:
             raise H3QError(f"{path} has no sound. Give an audio file, or a video with a soundtrack.")
-        stream = container.streams.audio[0]
-        # A mono track goes to both sides whole; the resampler would lower it by 3 dB.
-        resampler = av.AudioResampler("fltp", "mono" if stream.channels == 1 else "stereo", SAMPLE_RATE)
-        pieces, delay, samples = [np.zeros((min(stream.channels, 2), 0), np.float32)], None, 0
-        for frame in container.decode(stream):
-            if delay is None:
-                delay = 0 if start is None else round(min((frame.time or 0.0) - start, MAX_SECONDS) * SAMPLE_RATE)
-            pieces += [piece.to_ndarray() for piece in resampler.resample(frame)]
-            if (samples := samples + frame.samples) > (MAX_SECONDS + 1) * frame.sample_rate:
-                break
-        pieces += [piece.to_ndarray() for piece in resampler.resample(None)]
-    sound = torch.from_numpy(np.concatenate(pieces, axis=1)).nan_to_num(0, 0, 0).expand(2, -1)
-    sound = (
-        sound / max(1.0, float(sound.abs().max())) if stream.channels > 2 and sound.numel() else sound
-    )  # a downmix adds up
-    return torch.nn.functional.pad(sound, (max(delay or 0, -sound.shape[1]), 0))
+        track = main_track(container.streams.audio, notices)
+        if track is None:
+            raise H3QError(f"{path} has sound in a format that FFmpeg can't decode. Export it as WAV or AAC.")
+        segments = _segments(list(_timed_frames(track, None, notices)))
+        origin = segments[0].start if segments else 0.0
+        video_start = _video_start(path)
+        if video_start is not None and origin - video_start > _JITTER_SECONDS:
+            origin = video_start
+        audio = _join(segments, origin, notices)
+    check_length(path, audio.shape[1] / SAMPLE_RATE)
+    return audio
+
+
+def load_soundtrack(start: float, seconds: float, notices: Notices) -> Tensor | None:
+    """Return the audio that plays during a video that begins at ``start``, or None if there is none."""
+    with opened(notices.path) as container:
+        track = main_track(container.streams.audio, notices)
+        if track is None:
+            if container.streams.audio:
+                notices.warn("has sound in a format that FFmpeg can't decode, so it is used without sound")
+            return None
+        audio = _join(_segments(list(_timed_frames(track, start, notices))), start, notices)
+    if audio.shape[1] / SAMPLE_RATE > seconds + SLACK_SECONDS:
+        notices.warn("has sound after its last frame, which is cut")
+    audio = audio[:, : round(seconds * SAMPLE_RATE)]
+    return audio if audio.numel() else None
+
+
+def _video_start(path: Path) -> float | None:
+    """Return when a file's video starts, if it has any. The track's own ``start_time`` is sometimes a guess."""
+    with opened(path) as container:
+        track = main_track(video_tracks(container))
+        if track is None:
+            return None
+        shown = (packet for packet in packets_of(path, track) if packet.size and not packet.is_discard)
+        timestamps = [packet.pts for packet in islice(shown, _REORDERED_FRAMES) if packet.pts is not None]
+        return float(min(timestamps) * track.time_base) if timestamps else None
+
+
+def _timed_frames(track: Any, origin: float | None, notices: Notices) -> Iterator[tuple[float, Any]]:
+    """Yield each frame with its start, from ``origin`` or the first frame until a little past the longest reference."""
+    timeline = Timeline(track)
+    held_seconds = 0.0
+    for frame in decoded_frames(track, track.codec_context, notices):
+        start = timeline.place(frame.pts, _seconds_of(frame))
+        if origin is None:
+            origin = start
+        if start < origin - SLACK_SECONDS:
+            notices.warn("has sound before its first frame, which is cut")
+        if start + _seconds_of(frame) < origin - 1:
+            continue
+        yield start, frame
+        if start + _seconds_of(frame) - origin > _READ_SECONDS:
+            return
+        held_seconds += _seconds_of(frame)
+        if held_seconds > _MAX_HELD_SECONDS:
+            raise H3QError(f"{notices.path} has sound whose timestamps don't advance. Re-encode it.")
+
+
+def _segments(timed_frames: list[tuple[float, Any]]) -> list[_Segment]:
+    """Split frames at each gap, overlap and change of format."""
+    segments: list[_Segment] = []
+    expected = 0.0  # where the next frame starts if nothing breaks the segment
+    for index, (start, frame) in enumerate(timed_frames):
+        has_jumped = abs(start - expected) > _JITTER_SECONDS
+        if has_jumped and index + 1 < len(timed_frames):  # one stray timestamp is no break
+            next_start = timed_frames[index + 1][0]
+            has_jumped = abs(next_start - expected - _seconds_of(frame)) > _JITTER_SECONDS
+        if has_jumped or not segments:
+            expected = start
+            segments.append(_Segment(start, []))
+        elif _format_of(frame) != _format_of(segments[-1].frames[0]):
+            segments.append(_Segment(expected, []))
+        segments[-1].frames.append(frame)
+        expected += _seconds_of(frame)
+    return segments
+
+
+def _join(segments: list[_Segment], origin: float, notices: Notices) -> Tensor:
+    """Lay segments on one timeline. A gap becomes silence, and where two overlap the earlier one is heard."""
+    pieces = [torch.zeros(2, 0)]
+    length = 0
+    for segment in segments:
+        audio = _resample(segment)
+        gap = round(min(segment.start - origin, _READ_SECONDS) * SAMPLE_RATE) - length
+        if length and gap < -_JITTER_SECONDS * SAMPLE_RATE:
+            notices.warn("has sound that overlaps itself, and the later part of each overlap is cut")
+        pieces.append(F.pad(audio, (gap, 0)) if gap >= 0 else audio[:, -gap:])
+        length += pieces[-1].shape[1]
+    return torch.cat(pieces, dim=1)
+
+
+def _resample(segment: _Segment) -> Tensor:
+    """Return a segment as ``[2, samples]`` at H3's sample rate."""
+    channels = segment.frames[0].layout.nb_channels
+    # A mono track goes to both sides whole; the resampler would lower it by 3 dB.
+    resampler = av.AudioResampler("fltp", "mono" if channels == 1 else "stereo", SAMPLE_RATE)
+    pieces = [np.zeros((min(channels, 2), 0), np.float32)]
+    for frame in [*segment.frames, None]:
+        pieces += [piece.to_ndarray() for piece in resampler.resample(frame)]
+    audio = torch.from_numpy(np.concatenate(pieces, axis=1)).nan_to_num(0, 0, 0).expand(2, -1)
+    if channels > 2 and audio.numel():  # a downmix adds channels up, and may pass full scale
+        audio = audio / max(1.0, float(audio.abs().max()))
+    return audio
+
+
+def _seconds_of(frame: Any) -> float:
+    return float(frame.samples / frame.sample_rate)
+
+
+def _format_of(frame: Any) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate

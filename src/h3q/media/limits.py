@@ -5,24 +5,36 @@ from pathlib import Path
 from h3q.errors import H3QError
 
 MAX_PIXELS = 150_000_000
+MAX_VIDEO_PIXELS = 40_000_000  # above 8K; a decoder holds many frames at once
+MAX_PACKETS = 50_000  # of one track, which bounds the work on a file whose timestamps stand still
 MIN_SECONDS = 2.0
 MAX_SECONDS = 15.0
 SLACK_SECONDS = 0.15  # H3's own 15 s clips are 362 frames, and encoders pad audio
 
 
+def check_pixels(path: Path, width: float, height: float, limit: int = MAX_PIXELS) -> None:
+    """Refuse an image or frame that is too large to decode."""
+    if width * height > limit:
+        raise H3QError(f"{path} is {width:.0f}x{height:.0f}, over the limit of {limit // 10**6} megapixels. Shrink it.")
+
+
 def check_shape(path: Path, width: float, height: float) -> None:
-    if width * height > MAX_PIXELS:
-        raise H3QError(
-            f"{path} is {width:.0f}x{height:.0f}, over the limit of {MAX_PIXELS // 10**6} megapixels. Shrink it."
-        )
+    """Refuse an image or frame that is too large, too wide or too tall."""
+    check_pixels(path, width, height)
     if not height / 4 <= width <= 4 * height:
         raise H3QError(f"{path} is {width:.0f}x{height:.0f}, but H3 takes shapes from 1:4 to 4:1. Crop it.")
 
 
-def check_length(path: Path, seconds: float, finished: bool = True) -> None:
+def check_not_too_long(path: Path, seconds: float) -> None:
+    """Refuse a reference once it has run past the longest that H3 takes."""
     if seconds > MAX_SECONDS + SLACK_SECONDS:
         raise H3QError(f"{path} runs over {MAX_SECONDS:g} s, the longest reference that H3 takes. Trim it.")
-    if finished and seconds < MIN_SECONDS - SLACK_SECONDS:
+
+
+def check_length(path: Path, seconds: float) -> None:
+    """Refuse a reference that is too long or too short."""
+    check_not_too_long(path, seconds)
+    if seconds < MIN_SECONDS - SLACK_SECONDS:
         raise H3QError(
             f"{path} runs {seconds:.1f} s, but H3 needs references of {MIN_SECONDS:g} s or more. Use a longer one."
         )

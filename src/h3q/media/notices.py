@@ -1,0 +1,22 @@
+"""Telling the user what was done to a media file."""
+
+import logging
+from pathlib import Path
+
+from h3q.errors import printable
+
+log = logging.getLogger(__name__)
+
+
+class Notices:
+    """The warnings about one file. Each is logged once, however many frames give rise to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._logged: set[str] = set()
+
+    def warn(self, predicate: str) -> None:
+        """Log a sentence whose subject is the file."""
+        if predicate not in self._logged:
+            self._logged.add(predicate)
+            log.warning("%s %s", printable(self.path), predicate)
