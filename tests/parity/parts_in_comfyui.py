@@ -1,5 +1,6 @@
 """Run by ComfyUI's Python, in its folder: save its own text encoder and VAEs with random weights, and their results."""
 
+import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,19 @@ import comfy.cli_args
 comfy.cli_args.args.cpu = True
 import comfy.ops  # noqa: E402
 from comfy.ldm.minimax import audio_vae, vae  # noqa: E402
+from comfy.quant_ops import QuantizedTensor  # noqa: E402
 from comfy.text_encoders import minimax, qwen3vl  # noqa: E402
+
+ROTATION = {"convrot_groupsize": 64}
+FORMATS = {  # comfy-kitchen's layout, its options, and the marker
+    "nvfp4_awq": ("TensorCoreNVFP4Layout", {}, {"format": "nvfp4", "full_precision_matrix_mult": True}),
+    "int8": (
+        "TensorWiseINT8Layout",
+        {"per_channel": True, "convrot": True} | ROTATION,
+        {"format": "int8_tensorwise", "convrot": True} | ROTATION,
+    ),
+    "w4a8": ("AsymW4A8Int8Layout", ROTATION, {"format": "asym_w4a8_int8"} | ROTATION),
+}
 
 folder = Path(sys.argv[1])
 torch.manual_seed(0)
@@ -21,13 +34,52 @@ torch.set_grad_enabled(False)
 
 
 def saved(model, name):
+    """Fill a model with random weights, save them, and return the model."""
     for key, weight in model.state_dict().items():
         if not key.endswith("filter"):
             is_gain = ("norm" in key and key.endswith("weight")) or key.endswith(("alpha", "latents_std"))
-            weight.normal_(float(is_gain), weight[0].numel() ** -0.5 / 2 if weight.ndim > 1 and not is_gain else 0.1)
+            if is_gain:
+                weight.normal_(1, 0.1)
+            elif weight.ndim > 1:
+                weight.normal_(0, weight[0].numel() ** -0.5 / 2)
+            else:
+                weight.normal_(0, 0.1)
         if "zero_k_bias" in key:
             weight.zero_()
     save_file(model.state_dict(), folder / f"{name}.safetensors")
+    return model
+
+
+def quantized_layer(weight, layout, options, marker):
+    tensors = QuantizedTensor.from_float(weight, layout, **options).state_dict("weight")
+    return tensors | {"comfy_quant": torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)}
+
+
+def quantized_encoder(state, name):
+    """Save a text encoder in a published form, and return it as ComfyUI loads that file."""
+    state = {key: tensor.bfloat16().float() for key, tensor in state.items()}
+    tensors = dict(state)
+    for key, weight in state.items():
+        layer = key.removesuffix("weight")
+        if "embed_tokens" in key and name == "nvfp4_awq":
+            stored = quantized_layer(
+                weight, "TensorWiseINT8Layout", {"per_channel": True}, {"format": "int8_tensorwise"}
+            )
+        elif not key.startswith("model.layers.") or weight.ndim != 2:
+            continue
+        elif name == "nvfp4_awq" and key.endswith(("o_proj.weight", "down_proj.weight")):
+            smoothing = (0.5 + torch.rand(weight.shape[1])).bfloat16()
+            stored = quantized_layer(weight / smoothing, *FORMATS[name]) | {"pre_quant_scale": smoothing}
+        else:
+            stored = quantized_layer(weight, *FORMATS[name])
+        tensors |= {layer + suffix: tensor.contiguous() for suffix, tensor in stored.items()}
+    save_file(tensors, folder / f"llm_{name}.safetensors")
+    # ComfyUI holds an encoder in BF16 and feeds it FP32, which is what makes it dequantize INT8 weights. NVFP4 is
+    # dequantized in any case, and FP32 keeps its embedding from being rounded.
+    dtype = torch.float32 if name == "nvfp4_awq" else torch.bfloat16
+    operations = comfy.ops.mixed_precision_ops({"mixed_ops": True}, dtype, full_precision_mm=True)
+    model = minimax.MiniMaxQwen3VL(sizes, torch.float32, "cpu", operations)
+    model.load_state_dict(tensors)
     return model
 
 
@@ -41,8 +93,8 @@ qwen3vl.QWEN3VL_VISION["qwen3vl_32b"] = {
     "deepstack_visual_indexes": [0],
 }
 sizes = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-text = minimax.MiniMaxQwen3VL(sizes | {"num_key_value_heads": 1}, torch.float32, "cpu", comfy.ops.disable_weight_init)
-saved(text, "llm")
+sizes |= {"num_key_value_heads": 1}
+text = saved(minimax.MiniMaxQwen3VL(sizes, torch.float32, "cpu", comfy.ops.disable_weight_init), "llm")
 
 io = {
     "latents": torch.randn(1, 24, 12, 3, 18),
@@ -60,4 +112,8 @@ io |= {
     "hidden": text(io["ids"], dtype=torch.float32)[0],
     "seen": text.visual(io["patches"], torch.tensor([[1, 4, 4]]))[0],
 }
+for name in FORMATS:
+    encoder = quantized_encoder(text.state_dict(), name)
+    io[f"hidden_{name}"] = encoder(io["ids"], dtype=torch.float32)[0]
+    io[f"seen_{name}"] = encoder.visual(io["patches"], torch.tensor([[1, 4, 4]]))[0]
 save_file({name: tensor.contiguous() for name, tensor in io.items()}, folder / "io.safetensors")

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import h3q
-from h3q.loading.text_encoder import _RELEASED, open_text_encoder
+from h3q.loading.text_encoder import RELEASED_CONFIG, open_text_encoder
 from h3q.loading.tokenizer import SPECIAL_TOKENS, open_tokenizer
 from h3q.loading.vae import open_audio_vae, open_video_vae
 from h3q.models import text_encoder, vae
@@ -28,7 +28,7 @@ CONFIGS = {
     },
     "audio_vae": {"encoder_dim": 8, "latent_dim": 256, "decoder_dim": 128},
     "text_encoder": {
-        "text_config": _RELEASED["text_config"]
+        "text_config": RELEASED_CONFIG["text_config"]
         | {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64}
         | {"num_attention_heads": 2, "num_key_value_heads": 1},
         "vision_config": {"hidden_size": 64, "intermediate_size": 32, "depth": 2, "out_hidden_size": 64}
@@ -51,10 +51,9 @@ def comfy(tmp_path_factory):
 
 def hidden_state(path, settings, ids, device=CPU, placement=(0, 0), dtype=torch.float32):
     encoder = open_text_encoder(path, settings, dtype, vision=False).checked()
-    with text_encoder.running(
-        encoder, LayerOffloader(text_encoder.layer_specs(encoder), device, Placement(*placement))
-    ) as run:
-        return run(True, 0, input_ids=ids.to(device)).hidden_states[-1]
+    layers = LayerOffloader(text_encoder.layer_specs(encoder), device, Placement(*placement))
+    with text_encoder.running(encoder, layers):
+        return encoder.model(input_ids=ids.to(device)).last_hidden_state
 
 
 def quantized_by_kitchen(source, target, chosen, format):
@@ -69,12 +68,12 @@ def quantized_by_kitchen(source, target, chosen, format):
 def test_comfyuis_video_vae(comfy, tmp_path):
     folder, io = comfy
     path, expected = folder / "vae.safetensors", 255 * io["pixels"][0].permute(1, 2, 3, 0)
-    part = open_video_vae(path, folder / "vae", CPU).checked()
-    assert (decoded(part, io["latents"], 39) - expected).abs().max() < 0.51
+    component = open_video_vae(path, folder / "vae", CPU).checked()
+    assert (decoded(component, io["latents"], 39) - expected).abs().max() < 0.51
     mean, std = (torch.tensor(x).view(3, 1, 1, 1) for x in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
-    with part.loaded(CPU, *vae.VIDEO_ENCODER) as model:
+    with component.loaded(CPU, *vae.VIDEO_ENCODER) as model:
         latents = model.encode((io["picture"] - mean) / std).latent_dist.mode()
-    assert error(latents, vae.denormalized(io["picture_latents"], part.model)) < 1e-5
+    assert error(latents, vae.denormalized(io["picture_latents"], component.model)) < 1e-5
     int8 = quantized_by_kitchen(path, tmp_path / "int8.safetensors", lambda key: "transformer_blocks" in key, "int8")
     assert (decoded(open_video_vae(int8, folder / "vae", CPU).checked(), io["latents"], 39) - expected).abs().max() < 1
     assert h3q.validate(int8, src=path, model=folder, execute=True, device="cpu").errors == []
@@ -82,11 +81,11 @@ def test_comfyuis_video_vae(comfy, tmp_path):
 
 def test_comfyuis_audio_vae(comfy):
     folder, io = comfy
-    part = open_audio_vae(folder / "audio_vae.safetensors", folder / "audio_vae").checked()
-    assert error(vae.decode_audio(part, io["audio_latents"][0].transpose(0, 1), CPU), io["sound"][0]) < 1e-4
-    with part.loaded(CPU, *vae.AUDIO_ENCODER) as model:
+    component = open_audio_vae(folder / "audio_vae.safetensors", folder / "audio_vae").checked()
+    assert error(vae.decode_audio(component, io["audio_latents"][0].transpose(0, 1), CPU), io["sound"][0]) < 1e-4
+    with component.loaded(CPU, *vae.AUDIO_ENCODER) as model:
         latents = model.encode(io["wave"].transpose(0, 1)).latent_dist.mode()
-    assert error(latents, vae.denormalized(io["wave_latents"][0].transpose(0, 1), part.model)) < 1e-4
+    assert error(latents, vae.denormalized(io["wave_latents"][0].transpose(0, 1), component.model)) < 1e-4
 
 
 def test_comfyuis_text_encoder(comfy):
@@ -95,6 +94,16 @@ def test_comfyuis_text_encoder(comfy):
     assert error(hidden_state(path, settings, io["ids"]), io["hidden"]) < 1e-5
     with open_text_encoder(path, settings, torch.float32, vision=True).checked().loaded(CPU, "visual") as model:
         assert error(model.visual(io["patches"], torch.tensor([[1, 4, 4]])).pooler_output, io["seen"]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["nvfp4_awq", "int8", "w4a8"])
+def test_a_quantized_text_encoder_gives_what_comfyui_gets_from_the_same_file(comfy, name):
+    folder, io = comfy
+    path = folder / f"llm_{name}.safetensors"
+    settings = folder / "text_encoder"
+    assert error(hidden_state(path, settings, io["ids"]), io[f"hidden_{name}"]) < 1e-5
+    with open_text_encoder(path, settings, torch.float32, vision=True).checked().loaded(CPU, "visual") as model:
+        assert error(model.visual(io["patches"], torch.tensor([[1, 4, 4]])).pooler_output, io[f"seen_{name}"]) < 1e-5
 
 
 @pytest.fixture(scope="module")
@@ -142,11 +151,9 @@ def test_quantize_validate_and_stream_the_text_encoder(llm_file, model_folder, t
         tensors["model.layers.9.input_layernorm.weight"][0] = torch.nan
 
     faults = h3q.validate(edited(int8, tmp_path / "bad.sft", damage), model=model_folder, progress=False).errors
-    assert ["layers.7.mlp.up_proj" in faults[0], "layers.9.input_layernorm" in faults[1], len(faults)] == [
-        True,
-        True,
-        2,
-    ]
+    assert len(faults) == 2
+    assert "layers.7.mlp.up_proj" in faults[0]
+    assert "layers.9.input_layernorm" in faults[1]
 
 
 def test_a_comfyui_folder_is_searched_by_content(cli, model_folder, llm_file, native_file, int8_file, tmp_path):
@@ -178,10 +185,3 @@ def test_special_tokens_stay_whole_with_a_stock_tokenizer(tmp_path):
         tmp_path
     )
     assert len(set(open_tokenizer(tmp_path, 300)("".join(SPECIAL_TOKENS))["input_ids"])) == 7
-
-
-def test_a_vae_whose_q_k_and_v_each_have_one_scale_is_refused(model_folder, tmp_path):
-    (source,) = (model_folder / "vae").glob("*.safetensors")
-    path = quantized_by_kitchen(source, tmp_path / "a.sft", lambda key: ".attn.to_" in key, "int8 one scale")
-    with pytest.raises(h3q.H3QError, match="can't reorder"):
-        decoded(open_video_vae(path, model_folder / "vae", CPU).checked(), torch.randn(1, 24, 7, 2, 2), 22)

@@ -1,31 +1,45 @@
-"""FP8 with one scale for the weight, and MXFP8 with a power of two for every 32 columns."""
+"""FP8 with a scale for the weight, each row or each square block; and MXFP8, with a power of two for 32 columns."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from h3q.arithmetic import ceil_div
 from h3q.formats.layout import Format, Shape
 from h3q.formats.tables import byte_levels, byte_values, unswizzle
 from h3q.kernels.activations import MIN_SCALE
 from h3q.kernels.elementwise import divided, row_batches
 from h3q.kernels.unpack import Packed
 
+LARGEST_E4M3 = 448
+BLOCK_SIDE = 128  # of the blocks that share a scale in transformers' FP8 checkpoints
+_MXFP8_GROUP = 32
+
 
 def encode(weight: Tensor, fmt: Format, largest: Tensor) -> dict[str, Tensor]:
-    """ComfyUI's bytes for a BF16 weight: it multiplies by a rounded reciprocal, where dividing would give others."""
-    scale = divided(largest, 448).clamp(min=MIN_SCALE)
+    """Quantize a weight to E4M3 with one scale. A BF16 weight gives ComfyUI's bytes."""
+    scale = divided(largest, LARGEST_E4M3).clamp(min=MIN_SCALE)
     dtype = torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float32
-    codes, inverse = torch.empty_like(weight, dtype=torch.float8_e4m3fn), scale.reciprocal().to(dtype)
+    # ComfyUI multiplies by a rounded reciprocal. Dividing would give other bytes.
+    inverse = scale.reciprocal().to(dtype)
+    codes = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
     for rows in row_batches(weight):
-        codes[rows] = (weight[rows].to(dtype) * inverse).clamp_(-448, 448)
+        codes[rows] = (weight[rows].to(dtype) * inverse).clamp_(-LARGEST_E4M3, LARGEST_E4M3)
     return {"weight": codes, "weight_scale": scale}
 
 
 def packed(tensors: Mapping[str, Tensor], fmt: Format, shape: Shape) -> Packed:
-    codes, (n, k) = tensors["weight"].view(torch.uint8), shape
+    """Return an FP8 or MXFP8 weight's codes and scales."""
+    rows, columns = shape
+    codes = tensors["weight"].view(torch.uint8)
     levels = byte_levels(torch.float8_e5m2 if fmt.name == "fp8_e5m2" else torch.float8_e4m3fn, codes.device)
     if fmt.name == "mxfp8":
-        scale = byte_values(unswizzle(tensors["weight_scale"])[:n, : -(-k // 32)], torch.float8_e8m0fnu)
-        return Packed(codes[:n], levels, scale, 32, k)
-    return Packed(codes, levels, tensors["weight_scale"].float().reshape(1, 1).expand(n, 1), k, k)
+        exponents = unswizzle(tensors["weight_scale"])[:rows, : ceil_div(columns, _MXFP8_GROUP)]
+        return Packed(codes[:rows], levels, byte_values(exponents, torch.float8_e8m0fnu), _MXFP8_GROUP, columns)
+
+    scale = torch.atleast_2d(tensors["weight_scale"].float())
+    if len(scale) not in (1, rows):
+        scale = scale.repeat_interleave(BLOCK_SIDE, dim=0)[:rows]
+    group = columns if scale.shape[1] == 1 else BLOCK_SIDE
+    return Packed(codes, levels, scale.expand(rows, -1), group, columns)

@@ -14,16 +14,20 @@ from h3q.kernels.unpack import Packed
 
 
 def encode(weight: Tensor, fmt: Format, largest: Tensor) -> dict[str, Tensor]:
+    """Rotate a weight and quantize each row, so that its largest magnitude becomes 127."""
     codes = torch.empty_like(weight, dtype=torch.int8)
     scale = weight.new_empty((len(weight), 1), dtype=torch.float32)
     for rows in row_batches(weight):
-        v = rotate_weight(weight[rows], fmt.rotation).float()
-        scale[rows] = divided(v.amax(1, keepdim=True).maximum(-v.amin(1, keepdim=True)), 127).clamp_(min=MIN_SCALE)
-        codes[rows] = v.div_(scale[rows]).round_()
+        rotated = rotate_weight(weight[rows], fmt.rotation).float()
+        row_largest = torch.maximum(rotated.amax(1, keepdim=True), -rotated.amin(1, keepdim=True))
+        scale[rows] = divided(row_largest, 127).clamp_(min=MIN_SCALE)
+        codes[rows] = rotated.div_(scale[rows]).round_()
     return {"weight": codes, "weight_scale": scale}
 
 
 def packed(tensors: Mapping[str, Tensor], fmt: Format, shape: Shape) -> Packed:
-    codes, (n, k) = tensors["weight"].view(torch.uint8), shape
-    scale = tensors["weight_scale"].float().reshape(-1, 1).expand(n, 1)
-    return Packed(codes, byte_levels(torch.int8, codes.device), scale, k, k)
+    """Return an INT8 weight's codes and scales. It has a scale for each row, or one for all."""
+    rows, columns = shape
+    codes = tensors["weight"].view(torch.uint8)
+    scale = tensors["weight_scale"].float().reshape(-1, 1).expand(rows, 1)
+    return Packed(codes, byte_levels(torch.int8, codes.device), scale, columns, columns)

@@ -20,7 +20,7 @@ def int8_linear(
     convrot_groupsize: int = 256,
     input_act: str | None = None,
 ) -> Tensor:
-    """``x @ W.T + bias`` for a ComfyUI INT8 weight, with x rotated and quantized for each token.
+    """Return ``x @ W.T + bias`` for a ComfyUI INT8 weight, with x rotated and quantized for each token.
 
     Args:
         x: ``[..., K]`` in BF16, FP16 or FP32; ``[..., 2K]``, gate first, with ``input_act="swiglu"``.
@@ -34,6 +34,22 @@ def int8_linear(
     Returns:
         ``[..., N]`` in x's dtype.
     """
+    _check_arguments(x, weight, weight_scale, bias, input_act)
+    n, k = weight.shape
+    if convrot and not is_rotation_size(convrot_groupsize, k):
+        raise H3QError(f"convrot_groupsize is {convrot_groupsize}. Pass a power of 4 that divides K = {k}.")
+
+    encoding = Encoding(torch.int8, convrot_groupsize if convrot else 1)
+    scale = weight_scale.to(x.device, torch.float32).reshape(-1).expand(n).contiguous()
+    if bias is not None:
+        bias = bias.to(x.device)
+    rows = quantize_activations(x.reshape(-1, x.shape[-1]), encoding, swiglu=input_act == "swiglu")
+    return matmul(rows, Operand(weight, scale), x.dtype, bias=bias).view(*x.shape[:-1], n)
+
+
+def _check_arguments(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, input_act: str | None
+) -> None:
     if input_act not in (None, "swiglu"):
         raise H3QError(f"input_act is {input_act!r}. Pass None or 'swiglu'.")
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
@@ -48,13 +64,5 @@ def int8_linear(
         raise H3QError(f"weight_scale is {list(weight_scale.shape)}. Pass one scale, or [{n}, 1] for one a row.")
     if bias is not None and bias.shape != (n,):
         raise H3QError(f"bias is {list(bias.shape)}. Pass [{n}].")
-    if convrot and not is_rotation_size(convrot_groupsize, k):
-        raise H3QError(f"convrot_groupsize is {convrot_groupsize}. Pass a power of 4 that divides K = {k}.")
     if weight.device != x.device:
         raise H3QError(f"x is on {x.device} and weight on {weight.device}. Move both to one device.")
-
-    encoding = Encoding(torch.int8, convrot_groupsize if convrot else 1)
-    scale = weight_scale.to(x.device, torch.float32).reshape(-1).expand(n).contiguous()
-    rows = quantize_activations(x.reshape(-1, width), encoding, swiglu=input_act == "swiglu")
-    y = matmul(rows, Operand(weight, scale), x.dtype, bias=None if bias is None else bias.to(x.device))
-    return y.view(*x.shape[:-1], n)

@@ -4,20 +4,32 @@ from pathlib import Path
 
 import torch
 
-from h3q.checkpoint.kinds import TEXT, VIDEO
+from h3q.checkpoint.kinds import AUDIO, TEXT, VIDEO
 from h3q.loading.text_encoder import open_text_encoder
 from h3q.loading.vae import open_audio_vae, open_video_vae
 from h3q.models.component import Component
 
+_SUBFOLDERS = {TEXT: ("text_encoder",), VIDEO: ("vae", "video_vae"), AUDIO: ("audio_vae",)}
+_PIPELINE_FOLDERS = (".", "FL2VA", "Ref2VA")
+
 
 def open_component(path: Path, kind: str, model: Path | None = None) -> Component:
-    """Its sizes are those in its own folder, or in the diffusers folder ``model``, or else the released ones."""
-
-    def settings(subfolder: str) -> Path | None:
-        return path if path.is_dir() else model and model / subfolder
-
+    """Open a component at the sizes given in its own folder, or in the folder ``model``, or else the released ones."""
+    settings = _settings_folder(path, kind, model)
     if kind == TEXT:
-        return open_text_encoder(path, settings("text_encoder"), torch.bfloat16, vision=None)
-    if kind == VIDEO:
-        return open_video_vae(path, settings("vae"), torch.device("cpu"))
-    return open_audio_vae(path, settings("audio_vae"))
+        component = open_text_encoder(path, settings, torch.bfloat16, vision=None)
+    elif kind == VIDEO:
+        component = open_video_vae(path, settings, torch.device("cpu"))
+    else:
+        component = open_audio_vae(path, settings)
+    component.config_files = []  # the validator hashes ``files``, and a published hash covers only the weights
+    return component
+
+
+def _settings_folder(path: Path, kind: str, model: Path | None) -> Path | None:
+    folders = [path]
+    if path.suffix == ".json":  # a shard index
+        folders.append(path.parent)
+    if model:
+        folders += [model / pipeline / name for pipeline in _PIPELINE_FOLDERS for name in _SUBFOLDERS[kind]]
+    return next((folder for folder in folders if (folder / "config.json").is_file()), None)

@@ -1,5 +1,7 @@
 """Opening the Qwen3-VL text encoder, cut after the layer that conditions H3."""
 
+import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,18 +10,22 @@ import torch
 from torch import nn
 from transformers import Qwen3VLConfig, Qwen3VLModel
 
-from h3q.checkpoint.inventory import Finding
 from h3q.checkpoint.io.container import Container, read_container
 from h3q.checkpoint.io.stored import Stored
-from h3q.checkpoint.kinds import TEXT
-from h3q.checkpoint.layouts.text_encoder import LANGUAGE_LINEAR, LAYERS, as_comfyui, is_used, short_name
-from h3q.errors import H3QError
+from h3q.checkpoint.kinds import FOREIGN_TEXT, TEXT
+from h3q.checkpoint.layouts.text_encoder import LANGUAGE_LINEAR, LAYERS, VISION, as_comfyui, is_used, short_name
+from h3q.checkpoint.quant_metadata import QuantMetadata, read_quant_metadata
+from h3q.errors import H3QError, printable
 from h3q.formats.layout import MARKER, Format
-from h3q.loading.empty_model import empty_model, folder_config, reading, require_kind
+from h3q.loading.component_weights import REMEDIES, ComponentFile, ExpectedShapes, take_component_inventory
+from h3q.loading.empty_model import empty_model, folder_config, reading
+from h3q.loading.mmproj import find_mmproj, read_mmproj
 from h3q.models.component import Component
 from h3q.models.embedding import EMBEDDING
 
-_RELEASED: dict[str, Any] = {
+log = logging.getLogger(__name__)
+
+RELEASED_CONFIG: dict[str, Any] = {
     "text_config": {
         "vocab_size": 151936,
         "hidden_size": 5120,
@@ -32,6 +38,7 @@ _RELEASED: dict[str, Any] = {
     },
     "vision_config": {"out_hidden_size": 5120},  # the rest are transformers' defaults
 }
+_POSITION_EMBEDDING = "visual.pos_embed"
 
 
 def open_text_encoder(
@@ -44,58 +51,140 @@ def open_text_encoder(
     mmproj: Path | None = None,
     stand_in_format: Format | None = None,
 ) -> Component:
-    """``settings`` is a folder whose config.json, if it has one, replaces the released model's.
+    """Open a text encoder and account for its tensors, without reading any weight.
 
-    ``vision`` says whether the vision tower is needed; None takes it if it is there.
+    Args:
+        path: a safetensors or GGUF file, or a folder of shards.
+        settings: a folder whose config.json, if it has one, replaces the released model's.
+        dtype: the dtype to compute in.
+        vision: whether the vision tower is needed; None takes it if it is there.
+        absent: stand in for a file that hasn't been downloaded. The result can only be planned.
+        mmproj: a file with the vision tower. If one is needed and ``path`` has none, it is looked for beside ``path``.
+        stand_in_format: with ``absent``, the format of the download's language linears; None is BF16.
     """
-    needed = partial(is_used, vision=bool(vision))
-    container = Container() if absent else read_container(path, needed, others_if_present=vision is None)
-    tensors = {_model_name(name): tensor for name, tensor in as_comfyui(container).tensors.items()}
-    if not absent:
-        require_kind(path, container, TEXT)
-    if mmproj:
-        raise H3QError(f"{mmproj} can't be read yet. Use a text encoder that holds its vision tower.")
-    has_vision = absent or any(name.startswith("visual.") for name in tensors)
-    if vision and not has_vision:
-        raise H3QError(f"{path} has no vision tower, which pictures and videos need. Use H3's whole text encoder.")
-    vision = has_vision if vision is None else vision
-    with reading(path):
-        config = Qwen3VLConfig.from_dict(folder_config(settings) or _RELEASED)
-    config.text_config.num_hidden_layers = LAYERS
-
-    def build() -> nn.Module:
-        model: nn.Module = Qwen3VLModel(config)
-        model.set_submodule("language_model.norm", nn.Identity())
-        if not vision:
-            model.set_submodule("visual", nn.Identity())
-        return model
-
-    tensors = {name: tensor for name, tensor in tensors.items() if vision or not name.startswith("visual.")}
-    model = empty_model(path, build)
+    stated_config = folder_config(settings)
+    config = _make_config(path, stated_config)
     if absent:
-        tensors = _stand_in_tensors(model, stand_in_format)
-    part = Component.of(path, container, model, tensors, lambda name: dtype, lambda n: [_model_name(n)])
-    if (table := part.inventory.layers.get(EMBEDDING)) and table.format and table.format.name not in ("int8", "fp8"):
-        part.inventory.findings.append(
-            Finding(EMBEDDING, f"is {table.format.name}, but can only be float, int8 or fp8")
-        )
-    return part
+        container = Container()
+        model = empty_model(path, partial(_build_model, config, vision=vision is not False))
+        declared = read_quant_metadata(_stand_in_tensors(model, stand_in_format), {})
+    else:
+        container, declared = _read_weights(path, config.text_config.hidden_size, vision, mmproj)
+        has_vision = any(name.startswith(VISION) for name in declared.tensors)
+        model = empty_model(path, partial(_build_model, config, vision=has_vision))
+
+    inventory = take_component_inventory(declared, ExpectedShapes.of(model))
+    # As in ComfyUI, only the weights are quantized. A prompt is too short for 8-bit inputs to save any time.
+    for name, fmt in inventory.quantized.items():
+        inventory.layers[name] = replace(inventory.layers[name], format=replace(fmt, full_precision=True))
+    return Component(
+        path,
+        container,
+        model,
+        declared.tensors,
+        inventory,
+        lambda name: dtype,
+        config_files=[settings / "config.json"] if settings and stated_config else [],
+        dequantized_layers=frozenset({_POSITION_EMBEDDING}),
+    )
+
+
+def _make_config(path: Path, stated: dict[str, Any]) -> Any:
+    if stated.get("model_type", "qwen3_vl") != "qwen3_vl":
+        raise _another_model(path, f"its config.json says {str(stated['model_type'])[:40]}")
+    with reading(path):
+        config = Qwen3VLConfig.from_dict(stated or RELEASED_CONFIG)
+    config.text_config.num_hidden_layers = LAYERS
+    return config
+
+
+def _build_model(config: Any, *, vision: bool) -> nn.Module:
+    model: nn.Module = Qwen3VLModel(config)
+    model.set_submodule("language_model.norm", nn.Identity())
+    if not vision:
+        model.set_submodule("visual", nn.Identity())
+    return model
+
+
+def _read_weights(path: Path, width: int, vision: bool | None, mmproj: Path | None) -> tuple[Container, QuantMetadata]:
+    """Return the files that are read, and their tensors and markers under the model's names."""
+    wanted = partial(is_used, vision=bool(vision) and mmproj is None)
+    container = read_container(path, wanted, others_if_present=vision is None)
+    file = ComponentFile.find(path, container, TEXT)
+    tensors = as_comfyui(replace(container, tensors=file.tensors())).tensors
+    _check_model(path, container, tensors, width)
+
+    tower = None
+    if mmproj and vision is not False:
+        tower = read_mmproj(mmproj, width)
+    elif vision and not any(name.startswith(VISION) for name in tensors):
+        tower = find_mmproj(path, width)
+    own_vision = vision is not False and tower is None
+
+    def model_name(name: str) -> str | None:
+        return _model_name(short_name(name)) if is_used(name, own_vision) else None
+
+    kept = {_model_name(name): tensor for name, tensor in tensors.items() if own_vision or not name.startswith(VISION)}
+    declared = file.declarations(kept, model_name)
+    if tower is None:
+        return container, declared
+    _add_tower(declared, tower)
+    return replace(container, files=container.files + tower.files), declared
+
+
+def _add_tower(declared: QuantMetadata, tower: Container) -> None:
+    def rename_layer(layer: str) -> list[str]:
+        name = short_name(layer)
+        return [name] if name.startswith(VISION) else []
+
+    tower_declared = read_quant_metadata(tower.tensors, tower.metadata, rename_layer)
+    declared.tensors = tower_declared.tensors | declared.tensors
+    declared.markers |= tower_declared.markers
+    declared.problems |= tower_declared.problems
+
+
+def _check_model(path: Path, container: Container, tensors: dict[str, Stored], width: int) -> None:
+    """Refuse a sound model that isn't H3's, which the inventory would call faulty or not notice at all."""
+    norms = {tensor.shape for name, tensor in tensors.items() if name.endswith(".input_layernorm.weight")}
+    if len(norms) == 1 and norms != {(width,)}:
+        raise _another_model(path, f"its layers have the width {list(*norms)}, not [{width}]")
+    # Qwen3-32B has the same names and shapes, and other weights. llama.cpp runs a file by this label, so it is right.
+    is_qwen3 = "token_embd.weight" in container.tensors and container.metadata.get("general.architecture") == "qwen3"
+    if is_qwen3 and not any(name.startswith(VISION) for name in tensors):
+        raise _another_model(path, "it is Qwen3, not Qwen3-VL")
+    labels = " ".join(container.metadata.get(key, "") for key in ("general.name", "general.finetune"))
+    if "thinking" in labels.lower():
+        log.warning("%s is labelled Thinking, whose weights differ from those of H3's text encoder", printable(path))
+
+
+def _another_model(path: Path, reason: str) -> H3QError:
+    return H3QError(f"{path} holds the {FOREIGN_TEXT}: {reason}. {REMEDIES[TEXT]}")
 
 
 def _stand_in_tensors(model: nn.Module, fmt: Format | None) -> dict[str, Stored]:
     """Describe the tensors of a download whose language linears are in ``fmt``."""
+    is_awq = fmt is not None and fmt.name == "nvfp4"  # the published NVFP4 file
     tensors = {}
     for name, weight in model.state_dict().items():
         layer = name.removesuffix(".weight")
+        shape = tuple(weight.shape)
         if fmt and LANGUAGE_LINEAR.fullmatch(layer.removeprefix("language_")):
-            for suffix, slot in fmt.written(*weight.shape).items():
-                tensors[f"{layer}.{suffix}"] = Stored(slot.dtypes[0], slot.shapes[0])
-            tensors[f"{layer}.{MARKER}"] = Stored.computed("U8", (len(fmt.marker()),), fmt.marker)
+            tensors |= _stand_in_layer(layer, shape, fmt)
+        elif is_awq and layer == EMBEDDING:
+            tensors |= _stand_in_layer(layer, shape, Format("int8"))
         else:
-            tensors[name] = Stored("BF16", tuple(weight.shape))
+            tensors[name] = Stored("BF16", shape)
+        if is_awq and layer.endswith((".o_proj", ".down_proj")):
+            tensors[f"{layer}.pre_quant_scale"] = Stored("BF16", shape[1:])
     return tensors
 
 
-def _model_name(name: str) -> str:
-    name = short_name(name)
-    return f"language_{name}" if name.startswith("model.") else name
+def _stand_in_layer(layer: str, shape: tuple[int, ...], fmt: Format) -> dict[str, Stored]:
+    slots = fmt.written(*shape)
+    tensors = {f"{layer}.{suffix}": Stored(slot.dtypes[0], slot.shapes[0]) for suffix, slot in slots.items()}
+    tensors[f"{layer}.{MARKER}"] = Stored.computed("U8", (len(fmt.marker()),), fmt.marker)
+    return tensors
+
+
+def _model_name(comfyui_name: str) -> str:
+    return f"language_{comfyui_name}" if comfyui_name.startswith("model.") else comfyui_name

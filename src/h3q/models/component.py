@@ -1,87 +1,112 @@
 """A diffusers or transformers model whose weights are checked at once, and read only while they are in use."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from h3q.checkpoint.inventory import TensorInventory, inventory_of_tensors
+from h3q.checkpoint.inventory import Layer, TensorInventory, guard_against_holes
 from h3q.checkpoint.io.container import Container
 from h3q.checkpoint.io.stored import Stored
-from h3q.checkpoint.quant_metadata import read_quant_metadata
+from h3q.checkpoint.layouts.component_rows import dequantized
 from h3q.errors import H3QError
+from h3q.formats import codec
+from h3q.models.embedding import EMBEDDING
 from h3q.models.layer_spec import make_layer_spec
 from h3q.models.linear import Linear
 from h3q.runtime.offload import LayerSpec
 
+# The small convolutions beside a VAE's latents. Their rows for the variance may never have been trained.
+_LATENT_HEADS = ("encoder.conv_out.", "quant_conv.", "post_quant_conv.", "logs_proj.")
+
 
 @dataclass
 class Component:
+    """A text encoder or a VAE. If its container has no files, it stands in for a download and can only be planned."""
+
     path: Path
     container: Container  # as it is stored
-    model: Any
+    model: Any  # without weights, except while they are loaded
     tensors: dict[str, Stored]  # under the model's names
     inventory: TensorInventory
     dtype: Callable[[str], torch.dtype]  # of a layer or tensor, by name
+    config_files: list[Path] = field(default_factory=list)
+    dequantized_layers: frozenset[str] = frozenset()  # those that the model can only use as floats
 
-    @staticmethod
-    def of(
-        path: Path,
-        container: Container,
-        model: Any,
-        tensors: Mapping[str, Stored] | None,
-        dtype: Callable[[str], torch.dtype],
-        rename: Callable[[str], list[str]] = lambda layer: [layer],
-    ) -> "Component":
-        """With no ``tensors``, it stands in for weights that haven't been downloaded, and can only be planned.
-
-        ``rename`` gives the model's names for a layer that the file's header declares.
-        """
-        shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        tensors = {name: Stored("BF16", shape) for name, shape in shapes.items()} if tensors is None else dict(tensors)
-        kinds = nn.Linear | nn.Embedding
-        linears = {
-            name: shapes.pop(f"{name}.weight") for name, layer in model.named_modules() if isinstance(layer, kinds)
-        }
-        declared = read_quant_metadata(tensors, container.metadata, rename)
-        for name, weight in model.named_parameters():
-            weight.data = weight.data.to(dtype(name))
-        return Component(path, container, model, tensors, inventory_of_tensors(declared, linears, shapes), dtype)
+    def __post_init__(self) -> None:
+        for name, weight in self.model.named_parameters():
+            weight.data = weight.data.to(self.dtype(name))
 
     @property
     def files(self) -> list[Path]:
-        return self.container.files
+        """Every file that is read: the weights, any index or mmproj, and the configs."""
+        return self.container.files + self.config_files
 
     def checked(self, allow_zeros: bool = False) -> "Component":
-        self.inventory.sound(self.path)
+        """Return the component, or raise an error that names its faulty tensors.
+
+        Unless ``allow_zeros`` is set, a weight with a zero-filled hole raises one too, when it is read.
+        """
+        layers = self.inventory.sound(self.path)
+        if allow_zeros:
+            return self
+        layers.update(guard_against_holes(layers, self.path))
+        convolutions = {
+            name: Layer(name.rpartition(".")[0], tensor.shape, None, {"weight": tensor})
+            for name, tensor in self.tensors.items()
+            if len(tensor.shape) > 2 and name.endswith((".weight", ".weight_v")) and not name.startswith(_LATENT_HEADS)
+        }
+        for name, convolution in guard_against_holes(convolutions, self.path).items():
+            self.tensors[name] = convolution.tensors["weight"]
         return self
 
-    def unit(self, *prefixes: str, without: str = "\0") -> LayerSpec[None]:
-        """Building it puts the weights into the model, where they stay until ``unload``."""
+    def unpacking_bytes(self) -> int:
+        """Return the most device memory that unpacking one quantized layer takes, its float weight included."""
+        sizes = [
+            codec.decode_bytes(layer.format, layer.shape, self.dtype(name))
+            for name, layer in self.inventory.layers.items()
+            if layer.format and name != EMBEDDING
+        ]
+        return max(sizes, default=0)
 
-        def inside(name: str) -> bool:
-            return f"{name}.".startswith(tuple(f"{prefix}." for prefix in prefixes)) and not name.startswith(without)
+    def unit(self, *prefixes: str, without: str | None = None) -> LayerSpec[None]:
+        """Return the spec of some submodules. Building it puts their weights into the model, until ``unload``."""
+        starts = tuple(f"{prefix}." for prefix in prefixes)
 
-        layers = {name: layer for name, layer in self.inventory.layers.items() if inside(name)}
-        others = {name: t for name, t in self.tensors.items() if inside(name) and name.rpartition(".")[0] not in layers}
+        def is_inside(name: str) -> bool:
+            if without is not None and name.startswith(without):
+                return False
+            return f"{name}.".startswith(starts)
+
+        layers = {name: layer for name, layer in self.inventory.layers.items() if is_inside(name)}
+        for name in self.dequantized_layers & layers.keys():
+            layers[name] = dequantized(layers[name])
+        others = {
+            name: tensor
+            for name, tensor in self.tensors.items()
+            if is_inside(name) and name.rpartition(".")[0] not in layers
+        }
         return make_layer_spec(self.path, layers, others, self.dtype, self._assign)
 
     def _assign(self, linears: dict[str, Linear], others: dict[str, Tensor]) -> None:
+        """Put loaded tensors into the model. A quantized layer replaces the model's own module."""
+        tensors = dict(others)
         for name, layer in linears.items():
             if layer.format:
                 self.model.set_submodule(name, layer)
             else:
-                others |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.tensors.items()}
-        for name, tensor in others.items():
-            owner, _, leaf = name.rpartition(".")
+                tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in layer.tensors.items()}
+        for name, tensor in tensors.items():
+            owner, _, attribute = name.rpartition(".")
             module = self.model.get_submodule(owner)
-            setattr(module, leaf, tensor.data if leaf in module._buffers else tensor)
+            setattr(module, attribute, tensor.data if attribute in module._buffers else tensor)
 
     def unload(self, *prefixes: str) -> None:
+        """Free the weights of some submodules."""
         for prefix in prefixes:
             for module in self.model.get_submodule(prefix).modules():
                 for name, weight in list(module.named_parameters(recurse=False)):
@@ -89,7 +114,8 @@ class Component:
                 vars(module).pop("weight", None)  # the product that weight norm keeps
 
     @contextmanager
-    def loaded(self, device: torch.device, *prefixes: str, without: str = "\0") -> Iterator[Any]:
+    def loaded(self, device: torch.device, *prefixes: str, without: str | None = None) -> Iterator[Any]:
+        """Yield the model with some submodules' weights on a device, and free them afterwards."""
         try:
             self.unit(*prefixes, without=without).load(device)
             move_buffers(self.model, device)
@@ -98,13 +124,14 @@ class Component:
             self.unload(*prefixes)
 
     def finite(self, result: Tensor) -> Tensor:
+        """Return one of the component's results, or raise an error if it holds NaN or infinity."""
         if not result.isfinite().all():
             raise H3QError(f"{self.path} gave NaN or infinity, so it may be damaged. Download it again.")
         return result
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:
-    """They are small tables, such as rotary frequencies."""
+    """Move a model's buffers, which are small tables such as rotary frequencies, to a device."""
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, buffer.to(device))

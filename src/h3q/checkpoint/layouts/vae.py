@@ -1,70 +1,74 @@
-"""Seeing ComfyUI's two VAE files under diffusers' names and row orders."""
+"""The two VAEs under diffusers' names, where a file has MiniMax's and ComfyUI's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 
 from h3q.checkpoint.io.stored import Stored, bytes_of
-from h3q.checkpoint.layouts import dit as dit_layout
+from h3q.checkpoint.layouts.derived import as_float
+from h3q.formats.layout import Shape
 
-STATISTICS = ("latents_mean", "latents_std")  # tensors in ComfyUI's files, and config entries in diffusers
+STATISTICS = ("latents_mean", "latents_std")  # tensors in ComfyUI's files, and config entries elsewhere
+TRAINING_ONLY = "decoder.mask_token"
+BLOCKS = "decoder.transformer_blocks"
 
-_VIDEO_NAMES = [
-    (re.compile(old), new)
-    for old, new in {
-        r"^encoder\.down\.(\d+)\.block\.": r"encoder.down_blocks.\1.resnets.",
-        r"^encoder\.down\.(\d+)\.downsample\.": r"encoder.down_blocks.\1.downsamplers.0.",
-        r"\.nin_shortcut\.": ".conv_shortcut.",
-        r"^decoder\.x_embedder\.": "decoder.proj_in.",
-        r"\.attn\.to_out\.": ".attn.to_out.0.",
-        r"\.ff\.w1\.": ".ff.net.0.proj.",
-        r"\.ff\.w2\.": ".ff.net.2.",
-    }.items()
-]
+_VIDEO_NAMES = {
+    r"^encoder\.down\.(\d+)\.block\.": r"encoder.down_blocks.\1.resnets.",
+    r"^encoder\.down\.(\d+)\.downsample\.": r"encoder.down_blocks.\1.downsamplers.0.",
+    r"\.nin_shortcut\.": ".conv_shortcut.",
+    r"^decoder\.x_embedder\.": "decoder.proj_in.",
+    r"\.attn\.to_out\.(?!0\.)": ".attn.to_out.0.",
+    r"\.ff\.w1\.": ".ff.net.0.proj.",
+    r"\.ff\.w2\.": ".ff.net.2.",
+}
+_AUDIO_NAMES = {  # PyTorch's newer spelling of weight norm
+    ".parametrizations.weight.original0": ".weight_g",
+    ".parametrizations.weight.original1": ".weight_v",
+}
 
 
-def is_comfyui_video(tensors: Mapping[str, Stored]) -> bool:
-    return "decoder.x_embedder.weight" in tensors
+def is_native_video(names: Collection[str]) -> bool:
+    """Return whether a video VAE is in MiniMax's layout: Q, K and V grouped by head, and the gate before the value."""
+    return any(".ff.w1." in name for name in names)
+
+
+def decoder_depth(names: Collection[str]) -> int:
+    """Return how many blocks a video VAE's decoder has."""
+    pattern = re.compile(rf"{re.escape(BLOCKS)}\.(\d{{1,2}})\.scale[12]")
+    return max((int(match[1]) + 1 for match in map(pattern.fullmatch, names) if match), default=0)
 
 
 def video_name(name: str) -> str:
-    for old, new in _VIDEO_NAMES:
-        name = old.sub(new, name)
+    """Return diffusers' name for a video VAE's tensor. A fused ``to_qkv`` keeps its name."""
+    for old, new in _VIDEO_NAMES.items():
+        name = re.sub(old, new, name)
     return name
 
 
-def video_from_comfyui(source: Mapping[str, Stored], head_dim: int) -> dict[str, Stored]:
-    """Whatever has a row for each output, such as a bias or an INT8 scale, is reordered with its weight."""
-    tensors = {}
-    for old, tensor in source.items():
-        name, weight = video_name(old), source.get(f"{old.rpartition('.')[0]}.weight")
-        by_row = weight is not None and bool(tensor.count) and weight.shape[:1] == tensor.shape[:1] != ()
-        by_row = by_row and not name.endswith("comfy_quant")
-        if ".attn.to_qkv." in name:
-            third = tensor.shape[0] // 3 if by_row and tensor.shape[0] % (3 * head_dim) == 0 else 0
-            stacked = dit_layout.ungroup_heads(tensor, head_dim) if third else tensor
-            for i, part in enumerate("qkv"):
-                tensors[name.replace("to_qkv", f"to_{part}")] = (
-                    stacked.rows(i * third, (i + 1) * third) if third else tensor
-                )
-        elif name != "decoder.mask_token":  # used only in training
-            tensors[name] = dit_layout.swap_halves(tensor) if ".ff.net.0." in name and by_row else tensor
-    return tensors
+def audio_name(name: str) -> str:
+    """Return diffusers' name for an audio VAE's tensor."""
+    for old, new in _AUDIO_NAMES.items():
+        name = name.replace(old, new)
+    return name
 
 
-def with_weight_norm(source: Mapping[str, Stored], wanted: Mapping[str, object]) -> dict[str, Stored]:
-    """Where the model wants a direction and a length but the file has their product, as the audio VAE's does."""
+def with_weight_norm(source: Mapping[str, Stored], wanted: Mapping[str, Shape]) -> dict[str, Stored]:
+    """Split each weight into the direction and length that the model wants, where the file has their product."""
     tensors = dict(source)
-    for name in wanted:
-        if (
-            name.endswith(".weight_v")
-            and name not in tensors
-            and len(tensors.get(name[:-2], Stored("U8", ())).shape) == 3
-        ):
-            weight = tensors[name] = tensors.pop(name[:-2])
-            tensors[f"{name[:-2]}_g"] = Stored.computed("F32", (weight.shape[0], 1, 1), partial(_lengths, weight))
+    for name, shape in wanted.items():
+        folded = name.removesuffix("_v")
+        if not name.endswith(".weight_v") or name in tensors or folded not in tensors:
+            continue
+        weight = as_float(tensors[folded])
+        if (1, *weight.shape) == shape:  # GGUF drops a leading axis of length 1
+            weight = replace(weight, shape=shape)
+        if len(weight.shape) == 3:
+            del tensors[folded]
+            tensors[name] = weight
+            tensors[f"{folded}_g"] = Stored.computed("F32", (weight.shape[0], 1, 1), partial(_row_lengths, weight))
     return tensors
 
 
-def _lengths(weight: Stored) -> bytes:
+def _row_lengths(weight: Stored) -> bytes:
     return bytes(bytes_of(weight.load().float().flatten(1).norm(dim=1)))
