@@ -94,7 +94,7 @@ class Search:
         right = [candidate for candidate in candidates if candidate.variant == variant]
         unknown = [candidate for candidate in candidates if candidate.variant is None]
         first = None
-        misfits = []
+        misfits: list[str] = []
         for trial in self._working(TRANSFORMER, right + unknown, choice.problems):
             first = first or trial
             misfit = self._misfit(trial.widths)
@@ -118,7 +118,8 @@ class Search:
             else:
                 trials = self._working(kind, self._candidates.get(kind, []), [])
             fits = (trial.widths.get(kind, width) == width for trial in trials)
-            if not next(fits, True) and not any(fits):
+            first_fits = next(fits, True)  # with no working file, there is nothing to fit
+            if not first_fits and not any(fits):
                 return kind
         return None
 
@@ -155,13 +156,15 @@ class Search:
             if candidate.problem:
                 problems.append(candidate.problem)
                 continue
-            trials = (self._try(kind, candidate.path, mmproj) for mmproj in self._vision_towers(kind, candidate))
-            first = next(trials)
-            trial = first if first.problem is None else next((other for other in trials if not other.problem), first)
-            if trial.problem:
-                problems.append(trial.problem)
+            failures = []
+            for mmproj in self._vision_towers(kind, candidate):
+                trial = self._try(kind, candidate.path, mmproj)
+                if trial.problem is None:
+                    yield trial
+                    break
+                failures.append(trial.problem)
             else:
-                yield trial
+                problems.append(failures[0])
 
     def _vision_towers(self, kind: str, candidate: Candidate) -> list[Path | None]:
         """Return the mmproj files to try: the one named, or else those beside the encoder, the likest name first."""

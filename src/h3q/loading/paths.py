@@ -69,7 +69,11 @@ def download_components(
     for repo, commit in {(file.repo, file.commit) for file in files}:
         is_pinned = commit in (COMFY_REVISION, OFFICIAL_REVISION)
         write_ref(repo, "h3q" if is_pinned else "main", commit)
-    return locate_components(config, kinds, task)
+    found = locate_components(config, kinds, task)
+    if found.missing:
+        kind = next(iter(found.missing))
+        raise H3QError(f"{found.paths[kind]} is not the published {kind}. Delete it, and check HF_ENDPOINT.")
+    return found
 
 
 class _Locator:
@@ -157,12 +161,20 @@ class _Locator:
         if TRANSFORMER in self._lacking():
             self._take_other_variant(folder)
         if lacking := self._lacking():
-            kind = lacking[0]
-            what = f"usable {kind}" if is_comfy_layout else f"{subfolder_names(kind, self.task)[0]} folder"
-            option = f", or give {OPTIONS[kind]}" if kind in OPTIONS else ""
-            raise H3QError(
-                f"{folder} has no {what}. {self.reasons()}Copy it there from the MiniMax-H3 repository{option}."
-            )
+            raise self._lacks(folder, lacking[0], is_comfy_layout)
+
+    def _lacks(self, folder: Path, kind: str, is_comfy_layout: bool) -> H3QError:
+        names = subfolder_names(kind, self.task)
+        if is_comfy_layout:
+            what = f"usable {kind}"
+        elif kind == TRANSFORMER:
+            what = f"{' or '.join(names)} folder"
+        else:
+            what = f"{names[0]} folder"
+        option = f", or give {OPTIONS[kind]}" if kind in OPTIONS else ""
+        return H3QError(
+            f"{folder} has no {what}. {self.reasons()}Copy it there from the MiniMax-H3 repository{option}."
+        )
 
     def _take_other_variant(self, folder: Path) -> None:
         """Fall back on weights for the other task: those that a search found, or those of FL2VA/ or Ref2VA/ alone."""
