@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 
+import gguf
 import huggingface_hub
 import pytest
 import torch
@@ -18,7 +19,7 @@ from h3q.loading import candidates, comfy_folder
 from h3q.loading.comfy_folder import open_comfy_folder
 from h3q.loading.components import open_transformer
 from h3q.loading.paths import EVERYTHING, TOKENIZER, locate_components
-from support.helpers import edited
+from support.helpers import edited, is_block_weight
 from support.mock_hub import serving_hub
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -168,6 +169,32 @@ def test_transformers_are_ranked(models, native_file, quantized, omniref):
     for path in paths:
         assert chosen(comfy_models=models) == path
         path.unlink()
+
+
+def write_gguf(source, target, block_type):
+    writer = gguf.GGUFWriter(target, "wan")
+    for name, tensor in load_file(source).items():
+        values = tensor.float().numpy()
+        if is_block_weight(name):
+            writer.add_tensor(name, gguf.quantize(values, block_type), raw_dtype=block_type)
+        else:
+            writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def test_floats_and_q8_come_before_q4(models, native_file):
+    q4 = write_gguf(native_file, models / "unet.gguf", gguf.GGMLQuantizationType.Q4_0)
+    q8 = write_gguf(native_file, models / "another.gguf", gguf.GGMLQuantizationType.Q8_0)
+    ranked = candidates.find_candidates([q4, q8, native_file], TRANSFORMER)
+    assert [(candidate.path, candidate.problem) for candidate in ranked] == [
+        (native_file, None),
+        (q8, None),
+        (q4, None),
+    ]
 
 
 def test_the_most_exact_text_encoder_is_taken_and_never_a_plain_qwen(models, model_folder):
