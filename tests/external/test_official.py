@@ -108,6 +108,7 @@ def test_minimaxs_video_vae_gives_the_same_pixels_in_miniature(tmp_path):
         assert error(ours.quant_conv(ours.encoder(image)), theirs.encode(image)) < 1e-5
 
 
+@pytest.mark.slow
 def test_minimaxs_audio_vae_folder_gives_the_same_audio_at_full_size(tmp_path):
     folder = copy_of_configs("audio_vae", tmp_path)
     arguments = json.loads((folder / "metadata.json").read_text())["metadata"]["kwargs"]

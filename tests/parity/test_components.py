@@ -41,7 +41,8 @@ CONFIGS = {
 def comfy(tmp_path_factory):
     if not COMFY_ROOT:
         pytest.skip("set H3Q_COMFY_ROOT to run this")
-    folder, script = tmp_path_factory.mktemp("comfy"), Path(__file__).with_name("parts_in_comfyui.py")
+    folder = tmp_path_factory.mktemp("comfy")
+    script = Path(__file__).with_name("components_in_comfyui.py")
     subprocess.run([COMFY_PYTHON, script, folder], cwd=COMFY_ROOT, check=True)
     for name, config in CONFIGS.items():
         (folder / name).mkdir()
@@ -67,13 +68,14 @@ def quantized_by_kitchen(source, target, chosen, format):
 
 def test_comfyuis_video_vae(comfy, tmp_path):
     folder, io = comfy
-    path, expected = folder / "vae.safetensors", 255 * io["pixels"][0].permute(1, 2, 3, 0)
+    path = folder / "vae.safetensors"
+    expected = 255 * io["pixels"][0].permute(1, 2, 3, 0)
     component = open_video_vae(path, folder / "vae", CPU).checked()
     assert (decoded(component, io["latents"], 39) - expected).abs().max() < 0.51
     mean, std = (torch.tensor(x).view(3, 1, 1, 1) for x in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
     with component.loaded(CPU, *vae.VIDEO_ENCODER) as model:
-        latents = model.encode((io["picture"] - mean) / std).latent_dist.mode()
-    assert error(latents, vae.denormalized(io["picture_latents"], component.model)) < 1e-5
+        latents = model.encode((io["image"] - mean) / std).latent_dist.mode()
+    assert error(latents, vae.denormalized(io["image_latents"], component.model)) < 1e-5
     int8 = quantized_by_kitchen(path, tmp_path / "int8.safetensors", lambda key: "transformer_blocks" in key, "int8")
     assert (decoded(open_video_vae(int8, folder / "vae", CPU).checked(), io["latents"], 39) - expected).abs().max() < 1
     assert h3q.validate(int8, src=path, model=folder, execute=True, device="cpu").errors == []
@@ -82,7 +84,7 @@ def test_comfyuis_video_vae(comfy, tmp_path):
 def test_comfyuis_audio_vae(comfy):
     folder, io = comfy
     component = open_audio_vae(folder / "audio_vae.safetensors", folder / "audio_vae").checked()
-    assert error(vae.decode_audio(component, io["audio_latents"][0].transpose(0, 1), CPU), io["sound"][0]) < 1e-4
+    assert error(vae.decode_audio(component, io["audio_latents"][0].transpose(0, 1), CPU), io["audio"][0]) < 1e-4
     with component.loaded(CPU, *vae.AUDIO_ENCODER) as model:
         latents = model.encode(io["wave"].transpose(0, 1)).latent_dist.mode()
     assert error(latents, vae.denormalized(io["wave_latents"][0].transpose(0, 1), component.model)) < 1e-4
@@ -90,7 +92,8 @@ def test_comfyuis_audio_vae(comfy):
 
 def test_comfyuis_text_encoder(comfy):
     folder, io = comfy
-    path, settings = folder / "llm.safetensors", folder / "text_encoder"
+    path = folder / "llm.safetensors"
+    settings = folder / "text_encoder"
     assert error(hidden_state(path, settings, io["ids"]), io["hidden"]) < 1e-5
     with open_text_encoder(path, settings, torch.float32, vision=True).checked().loaded(CPU, "visual") as model:
         assert error(model.visual(io["patches"], torch.tensor([[1, 4, 4]])).pooler_output, io["seen"]) < 1e-5
@@ -118,24 +121,28 @@ def llm_file(model_folder):
     return edited(model_folder / "text_encoder" / "model.safetensors", model_folder.parent / "llm.safetensors", shorten)
 
 
+@pytest.mark.slow
 def test_nvfp4_awq_equals_its_dequantized_weights(llm_file, model_folder, tmp_path, device):
     dense = load_file(llm_file)
 
     def convert(tensors):
         for key in [key for key, tensor in tensors.items() if key.startswith("model.") and tensor.ndim == 2]:
-            layer, smoothing = key.removesuffix("weight"), torch.ones(1)
+            layer = key.removesuffix("weight")
+            smoothing = torch.ones(1)
             if "o_proj" in key or "down_proj" in key:
                 smoothing = tensors[f"{layer}pre_quant_scale"] = (torch.rand(32) + 0.5).bfloat16()
             parts, packed = kitchen_tensors(dense[key].float() / smoothing, "int8 plain" if "embed" in key else "nvfp4")
             tensors |= {layer + suffix: tensor for suffix, tensor in parts.items()}
             dense[key] = packed.dequantize() * smoothing
 
-    awq, plain = edited(llm_file, tmp_path / "awq.sft", convert), edited(llm_file, tmp_path / "b.sft", lambda _: dense)
+    awq = edited(llm_file, tmp_path / "awq.sft", convert)
+    plain = edited(llm_file, tmp_path / "b.sft", lambda _: dense)
     states = [hidden_state(path, model_folder / "text_encoder", torch.arange(9)[None], device) for path in (awq, plain)]
     assert error(*states) < 1e-5
     assert h3q.inspect(awq)["formats"] == {"nvfp4": 350, "int8": 1}
 
 
+@pytest.mark.slow
 def test_quantize_validate_and_stream_the_text_encoder(llm_file, model_folder, tmp_path, device):
     int8 = h3q.quantize(model_folder / "text_encoder", tmp_path / "int8.safetensors", device="cpu", progress=False)
     assert {name for name in load_file(int8) if not name.endswith(("_scale", "_quant"))} == load_file(llm_file).keys()
@@ -156,6 +163,7 @@ def test_quantize_validate_and_stream_the_text_encoder(llm_file, model_folder, t
     assert "layers.9.input_layernorm" in faults[1]
 
 
+@pytest.mark.slow
 def test_a_comfyui_folder_is_searched_by_content(cli, model_folder, llm_file, native_file, int8_file, tmp_path):
     weights = "diffusion_pytorch_model.safetensors"
     for name, source in {
@@ -174,7 +182,8 @@ def test_a_comfyui_folder_is_searched_by_content(cli, model_folder, llm_file, na
     assert status == 0, err
     assert all(name in err.replace("\n", "") for name in ("b_fl2va", "qwen", "one.safe", "two.safe"))
     status, _, err = cli(*command, "--vae", tmp_path / "vae" / "one.safetensors", "-o", tmp_path / "b.mp4")
-    assert (status, "holds the audio VAE, not H3's video VAE" in err) == (1, True)
+    assert status == 1
+    assert "holds the audio VAE, not H3's video VAE" in err
 
 
 def test_special_tokens_stay_whole_with_a_stock_tokenizer(tmp_path):

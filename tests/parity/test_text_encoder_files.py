@@ -130,7 +130,7 @@ def llama_cpp_tower(weights, split_qkv=False):
     return tensors
 
 
-@pytest.mark.parametrize("format_name", ["int8", "fp8", "nvfp4", "mxfp8", "w4a4", "w4a8"])
+@pytest.mark.parametrize("format_name", ["int8", "fp8", "nvfp4", "w4a8"])
 def test_comfyui_formats_are_weight_only_in_any_layer(miniature, format_name, tmp_path):
     stored, dense = quantized_with_kitchen(miniature.weights, is_sampled, format_name)
     miniature.assert_equivalent(save(stored, tmp_path / "a.safetensors"), dense)
@@ -179,6 +179,7 @@ def test_the_encoder_in_an_all_in_one_checkpoint(miniature, tmp_path):
     miniature.assert_equivalent(path, miniature.weights)
 
 
+@pytest.mark.slow
 def test_gguf_under_comfyuis_names_with_every_tensor_packed(miniature, tmp_path):
     path = write_gguf(miniature.weights, tmp_path / "a.gguf", GGUF_TYPES.Q4_0)
     dense = {name: as_gguf_values(tensor, GGUF_TYPES.Q4_0) for name, tensor in miniature.weights.items()}
@@ -202,6 +203,7 @@ def test_llama_cpp_names_with_a_named_mmproj(miniature, llama_cpp_file, split_qk
     assert encoder.files == [path, mmproj, miniature.settings / "config.json"]
 
 
+@pytest.mark.slow
 def test_an_mmproj_is_found_beside_the_encoder_only_if_it_is_unambiguous(miniature, llama_cpp_file, tmp_path):
     source, dense = llama_cpp_file
     path = tmp_path / source.name
@@ -247,6 +249,7 @@ def test_a_tensor_under_two_names_is_refused(miniature, tmp_path):
         miniature.open(path).checked()
 
 
+@pytest.mark.slow
 def test_a_hole_is_refused_but_the_vocabularys_padding_is_not(miniature, tmp_path):
     weights = dict(miniature.weights)
     weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()

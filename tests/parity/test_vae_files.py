@@ -255,6 +255,7 @@ def test_an_audio_vae_in_any_form(video, model_folder, form, tmp_path):
         spelling = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
         save({re.sub("weight_[gv]", lambda match: spelling[match[0]], k): v for k, v in weights.items()}, path)
     elif form == "bf16 without filters":
+        dense["decoder.conv_pre.weight"][3] = 0  # a row with no direction
         stored = {name: tensor.bfloat16() for name, tensor in dense.items() if not name.endswith("filter")}
         save(stored, path)
         dense |= {name: tensor.float() for name, tensor in stored.items()}

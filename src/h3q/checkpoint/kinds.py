@@ -30,7 +30,7 @@ _ANY_PREFIX = r"((?:\w+\.){0,6}?)"
 _LANGUAGE_MODEL = r"(?:model\.|language_model\.){0,2}(?:layers|blk)"
 _ANCHORS = {
     TEXT: re.compile(rf"{_ANY_PREFIX}{_LANGUAGE_MODEL}\.(?:0|49)\.(?:self_attn\.[qk]_norm|attn_[qk]_norm)\."),
-    VIDEO: re.compile(rf"{_ANY_PREFIX}decoder\.transformer_blocks\.\d+\.scale[12]$"),
+    VIDEO: re.compile(rf"{_ANY_PREFIX}decoder\.(?:transformer_blocks\.\d+\.scale[12]|x_embedder\.weight)$"),
     AUDIO: re.compile(rf"{_ANY_PREFIX}pre_block\.attn\.(?:zero_k_bias|q_bias|v_bias)$"),
 }
 _LAST_LANGUAGE_LAYER = r"(^|\.)(layers|blk)\.49\."

@@ -164,7 +164,7 @@ def _another_model(path: Path, reason: str) -> H3QError:
 def _stand_in_tensors(model: nn.Module, fmt: Format | None) -> dict[str, Stored]:
     """Describe the tensors of a download whose language linears are in ``fmt``."""
     is_awq = fmt is not None and fmt.name == "nvfp4"  # the published NVFP4 file
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for name, weight in model.state_dict().items():
         layer = name.removesuffix(".weight")
         shape = tuple(weight.shape)

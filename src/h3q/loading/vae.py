@@ -77,6 +77,9 @@ def open_audio_vae(path: Path, settings: Path | None, *, absent: bool = False) -
     expected = ExpectedShapes.of(model)
     _check_sizes(path, AUDIO, tensors, expected, ("dec_in_proj",))
 
+    for module in model.modules():
+        if hasattr(module, "weight_g"):
+            module.register_forward_pre_hook(_keep_empty_rows_zero)
     _add_missing_filters(tensors, model)
     tensors = vae_layout.with_weight_norm(tensors, expected.others)
     declared = file.declarations(tensors, vae_layout.audio_name)
@@ -133,11 +136,13 @@ def _bad_statistics(path: Path, key: str) -> H3QError:
     return H3QError(f"{path} or its config has a {key} that is not one usable number a channel. Download it again.")
 
 
-def _decoder_depth(path: Path, tensors: Mapping[str, Stored], entries: Mapping[str, Any]) -> int:
+def _decoder_depth(path: Path, tensors: Mapping[str, Stored], entries: Mapping[str, Any]) -> Any:
     """Return the number of decoder blocks in a file. Distilled "light" VAEs have fewer than the released one."""
     depth = vae_layout.decoder_depth(tensors)
     usual = entries.get("decoder_num_layers", _RELEASED_DEPTH)
-    if isinstance(usual, int) and depth < usual and "decoder.norm_out.weight" in tensors:
+    if not depth or not isinstance(usual, int):
+        return usual
+    if depth < usual:
         log.warning("%s is a lighter decoder, of %d blocks rather than %d", printable(path), depth, usual)
     return depth
 
@@ -190,6 +195,11 @@ def _split_qkv(layer: Layer, head_dim: int) -> list[Layer]:
         selected = select_rows(layer, [range(start, start + head_dim) for start in starts])
         layers.append(replace(selected, name=layer.name.replace("to_qkv", f"to_{part}")))
     return layers
+
+
+def _keep_empty_rows_zero(module: Any, inputs: object) -> None:
+    """Undo weight norm's 0 / 0 in the rows that a file's rounding has emptied."""
+    module.weight.masked_fill_(module.weight_g == 0, 0)
 
 
 def _add_missing_filters(tensors: dict[str, Stored], model: Any) -> None:

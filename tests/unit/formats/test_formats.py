@@ -31,6 +31,7 @@ GOLDEN = load_file(DATA / "linear_formats.safetensors")
 
 
 def split(tensors, device="cpu"):
+    """Return a layer's tensors without its marker, and the format that the marker declares."""
     fmt = parse_marker(json.loads(raw(tensors["comfy_quant"])))
     return {name: t.to(device) for name, t in tensors.items() if name != "comfy_quant"}, fmt
 
@@ -44,7 +45,8 @@ def test_decodes_and_runs_as_comfyui_does(name, device):
     tensors, fmt = golden_layer(name, device)
     dense = GOLDEN[f"expect.{name}.dequant"] * GOLDEN.get(f"{name}.pre_quant_scale", 1)
     assert error(codec.decode(tensors, fmt, (6, 512)), dense) < 3e-7
-    layer, x = Linear(tensors, fmt, (6, 512)), GOLDEN["source.x"].float()
+    layer = Linear(tensors, fmt, (6, 512))
+    x = GOLDEN["source.x"].float()
     # ComfyUI rounds W4A4's activations to 4 bits; h3q leaves them alone.
     expected = x @ dense.T if name == "w4a4" else GOLDEN[f"expect.{name}.y_f32"]
     on_fp8_cores = layer.encoding is not None and name == "fp8"
@@ -61,16 +63,17 @@ def test_encodes_to_comfyuis_bytes(name, device):
 def test_encodes_any_shape_to_comfy_kitchens_bytes(n, k, size, name):
     weight = (size * torch.randn(n, k) ** 3).bfloat16()
     weight[n // 2, : k // 2] = 0
-    theirs, ours = kitchen_tensors(weight, name)[0], codec.encode(weight, Format(name))
+    theirs = kitchen_tensors(weight, name)[0]
+    ours = codec.encode(weight, Format(name))
     assert {suffix: (t.shape, raw(t)) for suffix, t in ours.items()} == {
         suffix: (t.shape, raw(t)) for suffix, t in split(theirs)[0].items()
     }
 
 
 @given(st.sampled_from(["int8", "fp8", "nvfp4", "w4a8"]), st.integers(1, 20), st.integers(1, 20), st.integers(-12, 3))
-def test_the_encoder_fills_the_layout_and_round_trips(name, n, runs, exponent):
-    weight = 10.0**exponent * torch.randn(n, 16 * runs) if exponent > -6 else torch.zeros(n, 16 * runs)
-    fmt = format_to_write(name, "fc1", 16 * runs)
+def test_the_encoder_fills_the_layout_and_round_trips(name, n, groups, exponent):
+    weight = 10.0**exponent * torch.randn(n, 16 * groups) if exponent > -6 else torch.zeros(n, 16 * groups)
+    fmt = format_to_write(name, "fc1", 16 * groups)
     tensors = codec.encode(weight, fmt)
     assert parse_marker(json.loads(fmt.marker())) == fmt
     assert {k: t.shape for k, t in tensors.items()} == {k: s.shapes[0] for k, s in fmt.written(*weight.shape).items()}
@@ -86,7 +89,8 @@ def test_decodes_what_comfy_kitchen_encodes(name, device):
 
 @pytest.mark.parametrize("name", ["int8", "fp8", "nvfp4", "w4a8"])
 def test_comfy_kitchen_decodes_our_files_as_well_as_its_own(name, native_file, quantized):
-    source, ours = load_file(native_file), load_file(quantized(name))
+    source = load_file(native_file)
+    ours = load_file(quantized(name))
     for key in filter(is_block_weight, source):
         _, packed = kitchen_tensors(source[key], name)
         their_error = error(packed.dequantize(), source[key])
@@ -95,7 +99,7 @@ def test_comfy_kitchen_decodes_our_files_as_well_as_its_own(name, native_file, q
         assert error(packed.dequantize(), source[key]) <= 1.01 * their_error
 
 
-def float_twin(source, path, weights):
+def float_equivalent(source, path, weights):
     return edited(source, path, lambda tensors: tensors | weights)
 
 
@@ -105,9 +109,10 @@ def run(path, device="cpu"):
 
 @pytest.mark.parametrize("name", KITCHEN_FORMATS)
 def test_comfy_kitchens_files_run_packed_and_validate(name, native_file, tmp_path):
-    path, source = write_with_kitchen(native_file, tmp_path / "theirs", name), load_file(native_file)
+    path = write_with_kitchen(native_file, tmp_path / "theirs", name)
+    source = load_file(native_file)
     dense = {key: kitchen_tensors(source[key], name)[1].dequantize() for key in filter(is_block_weight, source)}
-    assert error(run(path), run(float_twin(native_file, tmp_path / "dense", dense))) < 5e-3
+    assert error(run(path), run(float_equivalent(native_file, tmp_path / "dense", dense))) < 5e-3
     held = h3q.load_transformer(path, device="cpu").blocks[0].fc1.tensors["weight"]
     assert held.nbytes == load_file(path)["blocks.0.mlp.fc1.weight"].nbytes
     assert h3q.validate(path).errors == []
@@ -117,7 +122,8 @@ def test_comfy_kitchens_files_run_packed_and_validate(name, native_file, tmp_pat
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model.", "model.", "diffusion_model.", "transformer."])
 @pytest.mark.parametrize("form", ["markers", "header", "bare header", "legacy"])
 def test_every_declaration_under_every_prefix(quantized, native_file, tmp_path, prefix, form):
-    tensors, metadata = load_file(quantized("fp8")), {"author": "tests"}
+    tensors = load_file(quantized("fp8"))
+    metadata = {"author": "tests"}
     if form != "markers":
         markers = {k.removesuffix(".comfy_quant"): tensors.pop(k) for k in list(tensors) if k.endswith("comfy_quant")}
     if "header" in form:
@@ -136,8 +142,9 @@ def test_every_declaration_under_every_prefix(quantized, native_file, tmp_path, 
 
 
 def write_gguf(source, path, kind, reshape=False):
-    """Returns the weights that the file stands for."""
-    writer, dense = gguf.GGUFWriter(path, "wan"), {}
+    """Write a transformer as GGUF, and return the float weights that the file stands for."""
+    writer = gguf.GGUFWriter(path, "wan")
+    dense = {}
     for name, tensor in load_file(source).items():
         values = tensor.float().numpy()
         if is_block_weight(name) or name == "condition_proj.weight":
@@ -161,7 +168,7 @@ def write_gguf(source, path, kind, reshape=False):
 def test_gguf(native_file, tmp_path, device, kind, reshape):
     path = tmp_path / "h3.gguf"
     dense = write_gguf(native_file, path, gguf.GGMLQuantizationType[kind], reshape)
-    assert error(run(path, device), run(float_twin(native_file, tmp_path / "dense", dense), device)) < 1e-6
+    assert error(run(path, device), run(float_equivalent(native_file, tmp_path / "dense", dense), device)) < 1e-6
     assert h3q.inspect(path)["formats"] == {kind: 9}
     assert h3q.validate(path).errors == []
     assert h3q.validate(path, src=native_file, execute=True, device=device).errors == []

@@ -98,7 +98,7 @@ text = saved(minimax.MiniMaxQwen3VL(sizes, torch.float32, "cpu", comfy.ops.disab
 
 io = {
     "latents": torch.randn(1, 24, 12, 3, 18),
-    "picture": torch.rand(1, 3, 1, 32, 64),
+    "image": torch.rand(1, 3, 1, 32, 64),
     "audio_latents": torch.randn(1, 32, 2, 5),
     "wave": torch.randn(1, 2, 2400) / 4,
     "ids": torch.randint(256, (1, 9)),
@@ -106,8 +106,8 @@ io = {
 }
 io |= {
     "pixels": video.decode(io["latents"]),
-    "picture_latents": video.encode(2 * io["picture"] - 1),
-    "sound": audio.decode(io["audio_latents"]),
+    "image_latents": video.encode(2 * io["image"] - 1),
+    "audio": audio.decode(io["audio_latents"]),
     "wave_latents": audio.encode(io["wave"]),
     "hidden": text(io["ids"], dtype=torch.float32)[0],
     "seen": text.visual(io["patches"], torch.tensor([[1, 4, 4]]))[0],
