@@ -1,125 +1,218 @@
-"""Applying LoRAs to a checkpoint: as factors to run beside its weights, or merged into float ones."""
+"""Applying adapters to a checkpoint: to run with its weights, or merged into float ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from h3q.checkpoint import time_curve
-from h3q.checkpoint.io.stored import Span, Stored, bytes_of, torch_dtype
-from h3q.checkpoint.lora import Branch, Factors, Lora, stacked_factors
-from h3q.checkpoint.source import Checkpoint, open_checkpoint
+from h3q.arithmetic import ceil_div
+from h3q.checkpoint.architecture import Architecture
+from h3q.checkpoint.io.stored import Stored, bytes_of, torch_dtype
+from h3q.checkpoint.lora import Lora, lazy
+from h3q.checkpoint.lora.adaln import AdaLNFitter
+from h3q.checkpoint.lora.heads import HEAD_TENSORS
+from h3q.checkpoint.lora.keys import tensor_shapes
+from h3q.checkpoint.lora.patches import Dense, LowRank, Patch, Replacement
+from h3q.checkpoint.lora.read import GATE
+from h3q.checkpoint.source import CONTRACT, Checkpoint, with_config
 from h3q.errors import H3QError
-from h3q.formats.layout import FLOATS
+from h3q.formats.layout import FLOATS, Shape
 from h3q.paths import PathLike
 
-_CURVE_TOLERANCE = 1e-2
+
+class Factors(NamedTuple):
+    """``up @ down`` is added to a weight. They are in FP32, unrotated, and scaled."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """Every adapter's patches to one tensor, in the order in which they apply."""
+
+    shape: Shape
+    patches: tuple[Patch, ...]
+
+    @property
+    def is_low_rank(self) -> bool:
+        """Whether the patches are all plain LoRAs, whose ``factors`` can run beside the weight."""
+        return all(patch.is_plain_lora for patch in self.patches)
+
+    @property
+    def rank(self) -> int:
+        """The sum of the plain LoRAs' ranks."""
+        return sum(patch.change.rank for patch in self.patches if isinstance(patch.change, LowRank))
+
+    def factors(self) -> Factors:
+        """Read a low-rank adapter's LoRAs as one pair of factors."""
+        downs = []
+        ups = []
+        for patch in self.patches:
+            assert isinstance(patch.change, LowRank)
+            down = patch.load(patch.change.down)
+            if patch.column_signs:
+                down *= torch.tensor(patch.column_signs)
+            downs.append(down)
+            up = patch.load(patch.rows.to_native(patch.change.up)) * (patch.strength * patch.scale)
+            ups.append(F.pad(up, (0, 0, patch.rows.start, self.shape[0] - patch.rows.start - len(up))))
+        return Factors(torch.cat(downs), torch.cat(ups, dim=1))
+
+    def merge_into_(self, values: Tensor) -> Tensor:
+        """Patch the tensor's FP32 values in place, and return them."""
+        for patch in self.patches:
+            patch.merge_into_(values.view(len(values), -1))
+        return values
+
+    def merged_with(self, base: Stored) -> Tensor:
+        """Return a float tensor with the patches merged, in FP32. A single head grows into a bank with zeros."""
+        values = base.load().float()
+        if len(values) < self.shape[0]:
+            values = torch.cat((values, values.new_zeros((self.shape[0] - len(values), *self.shape[1:]))))
+        return self.merge_into_(values)
 
 
 @dataclass(frozen=True)
-class Adapter:
-    """All the LoRAs of one layer."""
+class _Patched(Stored):
+    """A small tensor with its patches merged in FP32, and the dtype that a file should hold it in."""
 
-    rank: int
-    factors: Callable[[], Factors]
+    file_dtype: str = "F32"
 
 
 def adapt(
     checkpoint: Checkpoint, loras: Sequence[Lora], unpruned: PathLike | None = None
 ) -> tuple[Checkpoint, dict[str, Adapter]]:
-    """The checkpoint with whole-tensor patches applied, and each layer's adapter. No weight is read yet."""
-    tensors, linears = dict(checkpoint.tensors), checkpoint.architecture.linears()
-    branches: dict[str, list[tuple[Path, Branch]]] = {}
-    for lora in loras:
-        for name, patch in (*lora.replacements.items(), *lora.additions.items()):
-            if tensors[name].dtype not in FLOATS:
-                raise H3QError(f"{lora.path} patches all of {name}, which is quantized. Use `h3q quantize --lora`.")
-            if name in lora.replacements and patch is lora.replacements[name]:
-                tensors[name] = patch
-            else:
-                tensors[name] = _plus(tensors[name], partial(_scaled_rows, patch, lora.strength))
-        for layer, found in lora.branches.items():
-            branches.setdefault(layer, []).extend((lora.path, branch) for branch in found)
+    """Return the adapted checkpoint, and by layer the adapters that its weights still lack.
 
-    adapters, basis = {}, cache(partial(_curve_basis, checkpoint, unpruned))
-    for layer, pairs in branches.items():
-        for i, (path, branch) in enumerate(pairs):
-            if branch.down.shape[1] != linears[layer][1]:
-                pairs[i], offset = _projected(path, layer, branch, basis(path))
-                tensors[f"{layer}.bias"] = _plus(tensors[f"{layer}.bias"], offset.__getitem__, "F32")
-        rank = sum(branch.down.shape[0] for _, branch in pairs)
-        adapters[layer] = Adapter(rank, partial(stacked_factors, pairs, linears[layer][0]))
-    return replace(checkpoint, tensors=tensors), adapters
+    The checkpoint has any gates, PDD heads and schedule that the adapters bring, and their patches to norms, biases
+    and other small tensors. No large tensor is read yet. An adapter of strength 0 is left out whole.
+    """
+    loras = [lora for lora in loras if lora.strength != 0]
+    if not loras:
+        return checkpoint, {}
+    patches = AdaLNFitter(checkpoint, unpruned).fit(loras)
+    architecture = _adapted_architecture(checkpoint, loras, patches)
+    tensors = dict(checkpoint.tensors)
+    linears = architecture.linears()
+    adapters = {}
+    for name, shape in tensor_shapes(architecture).items():
+        # A replacement goes first, so that it can't wipe out another adapter.
+        own_patches = sorted(patches.get(name, ()), key=lambda patch: not isinstance(patch.change, Replacement))
+        if name not in tensors:
+            tensors[name], own_patches = _new_gate(shape, own_patches)
+        adapter = Adapter(shape, tuple(own_patches))
+        layer = name.removesuffix(".weight")
+        is_resized = name in HEAD_TENSORS and architecture.pdd_steps != checkpoint.architecture.pdd_steps
+        if is_resized or (own_patches and layer not in linears):
+            tensors[name] = _patched(checkpoint, name, adapter)
+        elif own_patches:
+            adapters[layer] = adapter
+    metadata = _adapted_metadata(checkpoint, loras, architecture)
+    return replace(checkpoint, architecture=architecture, tensors=tensors, metadata=metadata), adapters
 
 
-def merged(checkpoint: Checkpoint, adapters: dict[str, Adapter], exact: set[str]) -> Checkpoint:
-    """Weights in ``exact`` are given in FP32, so that the only rounding is the quantizer's."""
-    tensors, latest = dict(checkpoint.tensors), _Latest()
+def _adapted_architecture(
+    checkpoint: Checkpoint, loras: Sequence[Lora], patches: Mapping[str, Sequence[Patch]]
+) -> Architecture:
+    architecture = checkpoint.architecture
+    banks = [lora for lora in loras if lora.pdd_steps > 1]
+    if len(banks) > 1:
+        raise H3QError(f"{banks[0].path} and {banks[1].path} each bring a bank of PDD heads. Use one of them.")
+    if banks and architecture.pdd_steps not in (1, banks[0].pdd_steps):
+        raise H3QError(
+            f"{banks[0].path} has {banks[0].pdd_steps} PDD heads, and {checkpoint.path} has {architecture.pdd_steps} "
+            "of its own. Use the LoRA with the base model."
+        )
+    if banks:
+        architecture = replace(architecture, pdd_steps=banks[0].pdd_steps)
+
+    gate_patches = [patch for name in patches if name.endswith(GATE) for patch in patches[name]]
+    if gate_patches and not architecture.gate_compress:
+        if not any(isinstance(patch.change, Replacement | Dense) for patch in gate_patches):
+            raise H3QError(
+                f"{gate_patches[0].path} adapts VSA gates, which {checkpoint.path} lacks. "
+                "Use it with the FastH3 or OmniRef model that it was trained on."
+            )
+        architecture = replace(architecture, gate_compress=True)
+    return architecture
+
+
+def _adapted_metadata(checkpoint: Checkpoint, loras: Sequence[Lora], architecture: Architecture) -> dict[str, str]:
+    """Return the checkpoint's metadata with the schedule of whatever brought its heads or gates, or else a LoRA's."""
+    metadata = dict(checkpoint.metadata)
+    if architecture.pdd_steps != checkpoint.architecture.pdd_steps:
+        metadata = with_config(metadata, {"pdd_steps": architecture.pdd_steps})
+        deciding = [lora for lora in loras if lora.pdd_steps > 1]
+    elif architecture.gate_compress != checkpoint.architecture.gate_compress:
+        deciding = [lora for lora in loras if lora.has_gates and architecture.pdd_steps == 1]
+    elif CONTRACT in metadata or architecture.gate_compress or architecture.pdd_steps > 1:
+        return metadata
+    else:
+        deciding = list(loras)
+    metadata.pop(CONTRACT, None)  # it was for the model without these heads or gates
+    for lora in deciding:
+        metadata |= lora.metadata
+    return metadata
+
+
+def _new_gate(shape: Shape, patches: list[Patch]) -> tuple[Stored, list[Patch]]:
+    """Return a gate that the checkpoint lacks, and the patches still to be applied. Untrained gates are zeros."""
+    if patches and isinstance(patches[0].change, Replacement):
+        return patches[0].change.values, patches[1:]
+    return lazy.zeros("BF16", shape), patches
+
+
+def _patched(checkpoint: Checkpoint, name: str, adapter: Adapter) -> Stored:
+    base = checkpoint.tensors[name]
+    if base.dtype not in FLOATS:
+        raise H3QError(f"{checkpoint.path} quantizes {name}, so it can't take PDD heads. Use a file that doesn't.")
+    # These run in FP32, and their patches can be far smaller than a 16-bit rounding.
+    needs_fp32 = name in HEAD_TENSORS or (checkpoint.architecture.pruned and "adaln" in name)
+    values = lazy.kept("F32", adapter.shape, partial(adapter.merged_with, base))
+    return _Patched(values.dtype, values.shape, values.spans, file_dtype="F32" if needs_fp32 else base.dtype)
+
+
+def merged(checkpoint: Checkpoint, adapters: Mapping[str, Adapter], exact: Collection[str]) -> Checkpoint:
+    """Return a float checkpoint with ``adapt``'s adapters merged in, one layer at a time as it is read.
+
+    The layers in ``exact`` come in FP32, so that the only rounding is the quantizer's. The rest keep their dtype.
+    """
+    tensors = dict(checkpoint.tensors)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, _Patched):
+            tensors[name] = lazy.kept(tensor.file_dtype, tensor.shape, tensor.load)
+    latest_weight = lazy.LatestOnly()
+    latest_factors = lru_cache(maxsize=1)(Adapter.factors)
     for layer, adapter in adapters.items():
-        dtype = "F32" if layer in exact else None
-        tensors[f"{layer}.weight"] = _plus(tensors[f"{layer}.weight"], partial(latest.change, adapter), dtype)
+        base = tensors[f"{layer}.weight"]
+        if base.dtype not in FLOATS:
+            raise H3QError(f"{checkpoint.path} quantizes {layer}, so nothing can be merged into it. Start from BF16.")
+        dtype = "F32" if layer in exact else base.dtype
+        if adapter.is_low_rank:
+            weight = lazy.from_source(dtype, base.shape, _PlusFactors(base, partial(latest_factors, adapter), dtype))
+        else:
+            weight = latest_weight.stored(dtype, base.shape, partial(adapter.merged_with, base))
+        tensors[f"{layer}.weight"] = weight
     return replace(checkpoint, tensors=tensors)
 
 
-class _Latest:
-    """Layers are merged one after another, so only the latest one's factors are kept."""
-
-    _held: tuple[Adapter, Factors] | None = None
-
-    def change(self, adapter: Adapter, rows: slice) -> Tensor:
-        if (held := self._held) is None or held[0] is not adapter:
-            held = self._held = adapter, adapter.factors()
-        return (held[1].up[rows].double() @ held[1].down.double()).float()
-
-
-def _scaled_rows(patch: Stored, strength: float, rows: slice) -> Tensor:
-    return strength * patch.rows(rows.start, rows.stop).load().float()
-
-
 @dataclass(frozen=True)
-class _Sum:
-    """The bytes of a tensor plus a change, worked out for just the rows that are read."""
+class _PlusFactors:
+    """The bytes of a weight plus a LoRA, worked out for just the rows that are read."""
 
     base: Stored
-    change: Callable[[slice], Tensor]
+    factors: Callable[[], Factors]
     dtype: str
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         row_bytes = Stored(self.dtype, self.base.shape[1:]).nbytes
-        rows = slice(offset // row_bytes, -(-(offset + len(buffer)) // row_bytes))
-        total = self.base.rows(rows.start, rows.stop).load().float() + self.change(rows)
-        buffer[:] = bytes_of(total.to(torch_dtype(self.dtype)))[offset % row_bytes :][: len(buffer)]
-
-
-def _plus(base: Stored, change: Callable[[slice], Tensor], dtype: str | None = None) -> Stored:
-    total = Stored(dtype or base.dtype, base.shape)
-    return replace(total, spans=(Span(_Sum(base, change, total.dtype), 0, total.nbytes),))
-
-
-def _curve_basis(checkpoint: Checkpoint, unpruned: PathLike | None, lora: Path) -> Tensor:
-    """``[rank + 1, width]``: an unpruned model's AdaLN input is ``[table row, 1]`` times this."""
-    if unpruned is None:
-        raise H3QError(
-            f"{lora} adapts an unpruned model's AdaLN, and {checkpoint.path} no longer has the time embedder that "
-            "it needs. Name any unpruned file of the same model with --unpruned; only 60 MB of it are read."
-        )
-    table, full = checkpoint.tensors["adaln_t_table"].load().double(), open_checkpoint(unpruned)
-    if not full.architecture.pruned:
-        curve = time_curve.curve(full.tensors, torch.linspace(0, 1, len(table)))
-        design = torch.cat((table, torch.ones_like(table[:, :1])), dim=1)
-        basis: Tensor = torch.linalg.pinv(design) @ curve
-        if (design @ basis - curve).norm() <= _CURVE_TOLERANCE * (curve - curve.mean(0)).norm():
-            return basis
-    raise H3QError(f"{full.path} is not the unpruned model that {checkpoint.path} came from. Give --unpruned that one.")
-
-
-def _projected(path: Path, layer: str, branch: Branch, basis: Tensor) -> tuple[tuple[Path, Branch], Tensor]:
-    """The branch on the table's coordinates, and the constant that it adds to the bias."""
-    if branch.down.shape[1] != basis.shape[1]:
-        raise H3QError(f"{path} has the factor {branch.down} for {layer}, which fits neither form of this model.")
-    down = (branch.down.load().double() @ basis.T).float()
-    narrow = Stored.computed("F32", (len(down), len(basis) - 1), lambda: bytes(bytes_of(down[:, :-1])))
-    return (path, branch._replace(down=narrow)), branch.scale * branch.up.load().float() @ down[:, -1]
+        first_row, skipped = divmod(offset, row_bytes)
+        stop_row = ceil_div(offset + len(buffer), row_bytes)
+        down, up = self.factors()
+        change = (up[first_row:stop_row].double() @ down.double()).float()
+        total = self.base.rows(first_row, stop_row).load().float() + change
+        buffer[:] = bytes_of(total.to(torch_dtype(self.dtype)))[skipped : skipped + len(buffer)]

@@ -42,11 +42,35 @@ def curve(tensors: Mapping[str, Stored], t: Tensor, metadata: Mapping[str, str] 
     """
     if TABLE in tensors:
         return interpolate(tensors[TABLE].load().double(), t.double())
-    x = time_features(t.double(), tensors["time_embedder.proj_in.weight"].shape[1])
-    for name in TIME_EMBEDDER:
-        weight = _float_weight(tensors, metadata or {}, name, inputs=x.shape[1])
-        x = F.silu(F.linear(x, weight.double(), tensors[f"{name}.bias"].load().double()))
+    return embed(load_time_embedder(tensors, metadata or {}), t)
+
+
+def load_time_embedder(tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> dict[str, Tensor]:
+    """Load the time embedder's weights and biases as floats, by name."""
+    loaded = {}
+    inputs = tensors["time_embedder.proj_in.weight"].shape[1]
+    for layer in TIME_EMBEDDER:
+        loaded[f"{layer}.weight"] = _float_weight(tensors, metadata, layer, inputs)
+        loaded[f"{layer}.bias"] = tensors[f"{layer}.bias"].load()
+        inputs = len(loaded[f"{layer}.bias"])
+    return loaded
+
+
+def embed(time_embedder: Mapping[str, Tensor], t: Tensor) -> Tensor:
+    """Return the SiLU of each time's embedding, in FP64."""
+    x = time_features(t.double(), time_embedder["time_embedder.proj_in.weight"].shape[1])
+    for layer in TIME_EMBEDDER:
+        x = F.silu(F.linear(x, time_embedder[f"{layer}.weight"].double(), time_embedder[f"{layer}.bias"].double()))
     return x
+
+
+def principal_basis(points: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Return a curve's mean, and up to ``rank`` principal axes as rows, turned so that the curve starts positive."""
+    mean = points.mean(0, keepdim=True)
+    centred = (points - mean).nan_to_num()
+    basis: Tensor = torch.linalg.svd(centred, full_matrices=False).Vh[:rank]
+    starts_negative = basis @ centred[0] < 0
+    return mean, torch.where(starts_negative[:, None], -basis, basis)
 
 
 def project(weight: Stored, inputs: Tensor) -> Tensor:

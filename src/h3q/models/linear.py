@@ -14,6 +14,9 @@ from h3q.kernels.matmul import matmul
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
+    """Return a tensor as a parameter that takes no gradient."""
+    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+        return tensor
     return nn.Parameter(tensor, requires_grad=False)
 
 
@@ -27,66 +30,85 @@ class PreparedLinear(NamedTuple):
     lora_up: Tensor | None
 
     def heads(self, group: slice, head_dim: int) -> "PreparedLinear":
-        """The outputs for some heads of a stacked Q, K and V."""
+        """Return the part of a stacked Q, K and V projection that makes one group of heads."""
 
-        def cut(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else tensor.unflatten(0, (3, -1, head_dim))[:, group]
+        def select(tensor: Tensor) -> Tensor:
+            return torch.unflatten(tensor, 0, (3, -1, head_dim))[:, group]
 
-        values, bias = cut(self.weight.values), cut(self.bias)
-        assert values is not None
-        weight = Operand(values, cut(self.weight.scale))
-        return self._replace(weight=weight, bias=None if bias is None else bias.flatten(), lora_up=cut(self.lora_up))
+        scale = None if self.weight.scale is None else select(self.weight.scale)
+        bias = None if self.bias is None else select(self.bias).flatten()
+        lora_up = None if self.lora_up is None else select(self.lora_up)
+        return self._replace(weight=Operand(select(self.weight.values), scale), bias=bias, lora_up=lora_up)
 
     def lowered(self, x: Operand) -> Operand | None:
-        """A LoRA's first product, which every group of heads shares."""
-        return self.lora_down and Operand(matmul(x, self.lora_down, self.dtype))
+        """Return the input times a LoRA's first factor, which every group of heads shares; None without a LoRA."""
+        if self.lora_down is None:
+            return None
+        return Operand(matmul(x, self.lora_down, self.dtype))
 
     def __call__(
         self, x: Operand, lowered: Operand | None = None, *, swiglu: bool = False, residual: Residual | None = None
     ) -> Tensor:
-        addend = None
-        if self.lora_up is not None and (lowered := lowered or self.lowered(x)):
-            addend = matmul(lowered, Operand(self.lora_up), self.dtype)
+        """Multiply by the weight, add the bias and any LoRA's output, and apply ``matmul``'s epilogue."""
+        if lowered is None:
+            lowered = self.lowered(x)
+        lora_output = None
+        if lowered is not None and self.lora_up is not None:
+            lora_output = matmul(lowered, Operand(self.lora_up), self.dtype)
         dtype = residual.stream.dtype if residual else self.dtype
-        return matmul(x, self.weight, dtype, bias=self.bias, addend=addend, swiglu=swiglu, residual=residual)
+        return matmul(x, self.weight, dtype, bias=self.bias, addend=lora_output, swiglu=swiglu, residual=residual)
 
 
 class Linear(nn.Module):
-    """``tensors`` are those of ``fmt.slots`` or a float ``weight``, and perhaps a ``bias`` and a LoRA's factors.
+    """A linear layer in any format.
 
+    ``tensors`` are those of ``fmt.slots`` or a float ``weight``, and perhaps a ``bias`` and a LoRA's factors.
     ``lora_down`` is encoded as the layer's input is, with ``lora_down_scale``; ``lora_up`` is a float.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], fmt: Format | None, shape: Shape) -> None:
         super().__init__()
-        self.format, self.shape = fmt, shape
+        self.format = fmt
+        self.shape = shape
         for suffix, tensor in tensors.items():
             self.register_parameter(suffix, frozen(tensor))
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """The layer's tensors, by suffix."""
         return dict(self.named_parameters(remove_duplicate=False))
 
     @property
     def encoding(self) -> Encoding | None:
-        """How the input must be quantized."""
-        return codec.activation_encoding(self.format, self.tensors["weight"].device) if self.format else None
+        """How the input must be quantized, or None if it stays in float."""
+        if self.format is None:
+            return None
+        return codec.activation_encoding(self.format, self.tensors["weight"].device)
+
+    def with_lora(self, factors: Mapping[str, Tensor]) -> "Linear":
+        """Return a layer that shares this one's weight and runs these factors beside it."""
+        return Linear({**self.tensors, **factors}, self.format, self.shape)
 
     def product(self, dtype: torch.dtype) -> PreparedLinear:
-        t, encoding, down = self.tensors, self.encoding, None
+        """Unpack the layer for inputs of one dtype, once for all the chunks of rows that it will multiply."""
+        tensors = self.tensors
+        encoding = self.encoding
         if self.format is None:
-            weight = Operand(t["weight"].to(dtype))
+            weight = Operand(tensors["weight"].to(dtype))
         elif encoding is None:
-            weight = Operand(codec.decode(t, self.format, self.shape, dtype))
+            weight = Operand(codec.decode(tensors, self.format, self.shape, dtype))
         else:
-            weight = codec.operand(t, self.format, self.shape)
-        if "lora_down" in t:
-            down = Operand(t["lora_down"].view(encoding.dtype if encoding else dtype), t.get("lora_down_scale"))
-        return PreparedLinear(dtype, weight, t.get("bias"), down, t.get("lora_up"))
+            weight = codec.operand(tensors, self.format, self.shape)
+        lora_down = None
+        if "lora_down" in tensors:
+            values = tensors["lora_down"].view(encoding.dtype if encoding else dtype)
+            lora_down = Operand(values, tensors.get("lora_down_scale"))
+        return PreparedLinear(dtype, weight, tensors.get("bias"), lora_down, tensors.get("lora_up"))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.product(x.dtype)(quantize_activations(x.reshape(-1, self.shape[1]), self.encoding))
-        return y.view(*x.shape[:-1], self.shape[0])
+        outputs, inputs = self.shape
+        rows = quantize_activations(x.reshape(-1, inputs), self.encoding)
+        return self.product(x.dtype)(rows).view(*x.shape[:-1], outputs)
 
     def extra_repr(self) -> str:
         return f"{self.shape[1]} -> {self.shape[0]}, {self.format.name if self.format else 'float'}"

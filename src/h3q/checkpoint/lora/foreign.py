@@ -1,0 +1,91 @@
+"""Naming files that are given as adapters but need a runtime of their own, or aren't adapters at all."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from h3q.checkpoint import kinds
+from h3q.checkpoint.lora.changes import OTHER_MODEL
+from h3q.checkpoint.lora.files import AdapterFile
+from h3q.checkpoint.lora.keys import Module
+from h3q.errors import H3QError, listing
+
+
+class _Foreign(NamedTuple):
+    sign: str  # a pattern that some key matches
+    what: str
+    remedy: str
+
+
+_FEW_STEPS = "For few steps in h3q, use a Turbo, PDD or FastH3 LoRA."
+_RETRAIN = "Merge it into the model with its trainer, or use a LoRA, DoRA, LoKr, LoHa, GLoRA or LyCORIS OFT."
+_RAVEN = _Foreign(
+    r"^base_model\.model\.dit\.",
+    "RAVEN's streaming LoRA, which needs RAVEN's own causal sampler",
+    _FEW_STEPS,
+)
+_FOREIGN = (
+    _RAVEN,
+    _Foreign(r"endpoint_time_embedder", "a HyperFlow adapter, which needs a second time embedder", _FEW_STEPS),
+    _Foreign(
+        r"(^|\.)control_(blocks|proj_in)\.",
+        "a ControlNet, which runs blocks of its own",
+        "Use it in ComfyUI; in h3q, guide the clip with keyframes or --ref-video.",
+    ),
+    _Foreign(
+        r"layers[._]\d+[._](self_attn|linear_attn|mlp[._](gate|up|down)_proj).*(lora|lokr|hada)",
+        "a language-model LoRA, for a prompt rewriter or the text encoder",
+        "Run a rewriter on its own and give h3q the prompt; merge a text encoder's LoRA and give the result to --llm.",
+    ),
+    _Foreign(r"\.(oft|boft|hra)_(R|r|u)\b", "an orthogonal adapter in PEFT's or OneTrainer's form", _RETRAIN),
+    _Foreign(r"\.(ia3_l|on_input)\b", "an IA3 adapter", _RETRAIN),
+    _Foreign(r"\.lora_E\b", "an AdaLoRA", _RETRAIN),
+    _Foreign(r"\.vera_lambda_", "a VeRA adapter", _RETRAIN),
+    _Foreign(r"\.(lokr_t2|hada_t[12])\b", "an adapter of convolutions, which H3's transformer lacks", OTHER_MODEL),
+    _Foreign(r"^qwen3vl_32b$", "a prompt embedding", "Write embedding:NAME in the prompt instead."),
+)
+_OPTIONS = {
+    kinds.TRANSFORMER: "--diffusion-model",
+    kinds.TEXT: "--llm",
+    kinds.VIDEO: "--vae",
+    kinds.AUDIO: "--audio-vae",
+}
+_WHOLE_TENSOR = re.compile(r"\.(weight|bias)$")
+_WHOLE_ROLES = {"set_weight", "set_bias"}
+
+
+def refuse_foreign(file: AdapterFile, modules: Sequence[Module]) -> None:
+    """Raise an error that says what the file is, if it is something that h3q can't apply as an adapter."""
+    keys = "\n".join(key[:500] for key in file.tensors)
+    for foreign in _FOREIGN:
+        if re.search(foreign.sign, keys, re.MULTILINE):
+            raise H3QError(f"{file.path} is {foreign.what}. {foreign.remedy}")
+    if re.search(r"raven[-_ ]?stream", file.name, re.IGNORECASE):  # a copy whose keys were renamed
+        raise H3QError(f"{file.path} is {_RAVEN.what}. {_RAVEN.remedy}")
+
+    if any(_is_adapter(module) for module in modules):
+        return
+    kind = kinds.identify(file.tensors)
+    is_patch = len(modules) > 0 and not any(name.endswith(("qkv_proj.weight", "to_q.weight")) for name in file.tensors)
+    if kind in _OPTIONS and not (kind == kinds.TRANSFORMER and is_patch):
+        raise H3QError(f"{file.path} is a whole {kind}, not an adapter. Give it to {_OPTIONS[kind]}.")
+    if is_patch and any(module.name.startswith(("blocks.", "final_layer.")) for module in modules):
+        raise H3QError(
+            f"{file.path} is a model patch, such as Ref-Patch, whose keys don't say if it adds to the weights or "
+            "replaces them. Use the Ref2VA weights, or end its keys in .diff and .diff_b, or .set_weight and .set_bias."
+        )
+
+
+def _is_adapter(module: Module) -> bool:
+    """Return whether a module is more than a checkpoint's own weight and bias. PDD heads are."""
+    if module.name.endswith(("proj_out", "o_out")) and any(len(t.shape) == 3 for t in module.tensors.values()):
+        return True
+    return any(role not in _WHOLE_ROLES or not _WHOLE_TENSOR.search(key) for role, key in module.keys.items())
+
+
+def unused_keys_error(file: AdapterFile, keys: Sequence[str]) -> H3QError:
+    """Return the error for an adapter with keys that nothing would apply."""
+    slots = {match[1] for key in file.tensors if (match := re.search(r"\.lora_A\.([^.]+)\.weight$", key))}
+    if len(slots) > 1:
+        return H3QError(f"{file.path} holds several PEFT adapters: {listing(sorted(slots))}. Save each on its own.")
+    return H3QError(f"{file.path} has {len(keys)} keys that nothing in H3 would use: {listing(keys, 3)}. {OTHER_MODEL}")
