@@ -1,3 +1,5 @@
+"""``h3q quantize``: what it writes, from every kind of source, and what it leaves alone when it fails."""
+
 import errno
 import json
 import re
@@ -8,6 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 import h3q
+from h3q.formats.layout import format_to_write
+from h3q.quantization.encode import encode_weight
+from support.checkpoint_files import FORMATS, save, small_model
 from support.helpers import (
     DATA,
     edited,
@@ -22,6 +27,10 @@ from support.helpers import (
 )
 
 BLOCK_WEIGHT = re.compile(r"blocks\.\d+\.(attn\.(qkv_proj|out_proj|to_gate_compress)|mlp\.fc[12])\.weight")
+
+
+def bytes_by_name(path):
+    return {name: raw(tensor) for name, tensor in load_file(path).items()}
 
 
 def test_block_linears_are_quantized_and_the_rest_is_untouched(native_file, int8_file):
@@ -72,8 +81,9 @@ def test_a_single_files_qkv_order_is_assumed_aloud_and_can_be_overridden(cli, na
     merged = edited(native_file, tmp_path / "merged", official_order)
     assert "native is assumed" in cli("quantize", merged, tmp_path / "wrong")[2]
     assert "assumed" not in cli("quantize", merged, tmp_path / "right", "--qkv-order", "official")[2]
-    assert (tmp_path / "right").read_bytes() == int8_file.read_bytes()
-    assert json.loads(metadata_of(int8_file)["h3q"])["qkv_order"] == "native"
+    assert bytes_by_name(tmp_path / "right") == bytes_by_name(int8_file)
+    assert json.loads(metadata_of(tmp_path / "right")["h3q"])["qkv_order"] == "native"
+    assert json.loads(metadata_of(tmp_path / "wrong")["h3q"])["qkv_order"] is None
 
 
 @pytest.mark.parametrize(
@@ -120,7 +130,8 @@ def test_fastvideos_whole_heads_become_comfyuis_offsets(model_folder, tmp_path):
     }
     weights = folder / "diffusion_pytorch_model.safetensors"
     edited(weights, weights, lambda tensors: tensors | {name: bank.flatten(0, 1) for name, bank in heads.items()})
-    result = load_file(path := h3q.quantize(folder, tmp_path / "out"))
+    path = h3q.quantize(folder, tmp_path / "out")
+    result = load_file(path)
     for ours, theirs in (("video_out.weight", "proj_out.weight"), ("audio_out.bias", "audio_proj_out.bias")):
         bank = heads[theirs]
         assert torch.equal(result[f"final_layer.{ours}"], torch.cat((bank[:1], bank[1:] - bank[0])).flatten(0, 1))
@@ -135,8 +146,7 @@ def test_every_layout_gives_the_same_tensors(model_folder, native_file, int8_fil
         source = edited(native_file, tmp_path / "in", lambda tensors: {layout + k: v for k, v in tensors.items()})
     else:
         source = model_folder / "transformer" if layout == "diffusers" else model_folder
-    result = load_file(h3q.quantize(source, tmp_path / "out.safetensors"))
-    assert {k: raw(v) for k, v in result.items()} == {k: raw(v) for k, v in load_file(int8_file).items()}
+    assert bytes_by_name(h3q.quantize(source, tmp_path / "out.safetensors")) == bytes_by_name(int8_file)
 
 
 def test_gates_are_quantized_and_narrow_layers_get_a_smaller_rotation(tmp_path):
@@ -167,6 +177,58 @@ def test_a_quantized_or_damaged_source_is_refused(native_file, int8_file, tmp_pa
     with pytest.raises(h3q.H3QError, match=r"blocks\.1\.mlp\.fc2.* NaN"):
         h3q.quantize(path, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("victim", ["model-00002-of-00003.safetensors", "model.safetensors.index.json", "config.json"])
+def test_no_file_of_the_source_is_ever_replaced(tmp_path, victim):
+    folder = write_shards(small_model(), tmp_path / "shards")
+    (folder / "config.json").write_text("{}")
+    with pytest.raises(h3q.H3QError, match="one of the inputs"):
+        h3q.quantize(folder, folder / victim, force=True)
+
+
+def test_the_record_says_who_pruned_a_file(tmp_path):
+    def pruned_by_h3q(source, name, **options):
+        path = h3q.quantize(source, tmp_path / name, keep=["*"], progress=False, **options)
+        return json.loads(metadata_of(path)["h3q"])["pruned_by_h3q"]
+
+    assert pruned_by_h3q(save(small_model(), tmp_path / "full"), "ours", prune=True) is True
+    assert pruned_by_h3q(tmp_path / "ours", "again") is True
+    assert pruned_by_h3q(DATA / "h3_tiny_pruned.safetensors", "theirs", prune=True) is False
+    first_version = {"h3q": json.dumps({"version": 1, "qkv_order": "native", "kept": []})}
+    assert pruned_by_h3q(edited(tmp_path / "ours", tmp_path / "old", metadata=first_version), "unsaid") is None
+
+
+class OnMps(torch.Tensor):
+    """A tensor that claims to be on an Apple GPU. Nothing can be done with it but to move it off."""
+
+    @property
+    def device(self):
+        return torch.device("mps")
+
+
+class FakeMps(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunction():
+            if function is torch.Tensor.to and args[1:] == (torch.device("mps"),):
+                assert args[0].dtype not in (torch.float64, torch.float8_e4m3fn), "MPS lacks this dtype"
+                return args[0].as_subclass(OnMps)
+            if function is torch.Tensor.to and args[1:] == (torch.device("cpu"),):
+                return args[0].as_subclass(torch.Tensor)
+            assert OnMps not in types, f"{function} ran on MPS"
+            return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_device_without_fp64_has_its_weights_quantized_on_the_cpu(tmp_path, format):
+    weight = torch.randn(128, 256).bfloat16()
+    fmt = format_to_write(format, "layer", 256)
+    on_mps = weight.as_subclass(OnMps)
+    with FakeMps():
+        results = encode_weight(tmp_path, "layer", on_mps, fmt)
+    for suffix, expected in encode_weight(tmp_path, "layer", weight, fmt).items():
+        assert results[suffix].device.type == "mps"
+        assert raw(results[suffix].as_subclass(torch.Tensor)) == raw(expected)
 
 
 def test_free_space_is_checked_first(native_file, tmp_path, monkeypatch):

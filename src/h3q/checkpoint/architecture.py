@@ -3,8 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
+from h3q import spec
 from h3q.checkpoint.io.stored import Stored
 from h3q.errors import H3QError
 from h3q.formats.layout import Shape
@@ -21,7 +23,7 @@ SETTINGS = ("norm_eps", "qk_norm_eps", "final_norm_eps", "sigma_shift_video", "s
 
 @dataclass(frozen=True)
 class Architecture:
-    """Fields are named as ComfyUI's detector names them. The defaults are the released base model."""
+    """A transformer's dimensions, named as ComfyUI's detector names them. The defaults are the released model's."""
 
     num_layers: int = 50
     token_refiner_num_layers: int = 2
@@ -42,34 +44,47 @@ class Architecture:
     norm_eps: float = 1e-5
     qk_norm_eps: float = 1e-5
     final_norm_eps: float = 1e-5
-    sigma_shift_video: float = 12.0
-    sigma_shift_audio: float = 3.0
+    sigma_shift_video: float = spec.VIDEO_SHIFT
+    sigma_shift_audio: float = spec.AUDIO_SHIFT
 
     @property
     def pruned(self) -> bool:
+        """Whether a curve table stands in for the time embedder."""
         return self.adaln_curve_grid > 0
 
     @property
     def variant(self) -> str:
-        if self.pruned and self.gate_compress and self.pdd_steps > 1:
+        """A short name for the kind of model, such as "pruned with gates"."""
+        extras = []
+        if self.gate_compress:
+            extras.append("gates")
+        if self.pdd_steps > 1:
+            extras.append("PDD heads")
+        if self.pruned and len(extras) == 2:
             return "omniref"
-        extras = ["gates"] * self.gate_compress + ["PDD heads"] * (self.pdd_steps > 1)
-        return ("pruned" if self.pruned else "base") + (f" with {' and '.join(extras)}" if extras else "")
+        base = "pruned" if self.pruned else "base"
+        return f"{base} with {' and '.join(extras)}" if extras else base
 
     def detected(self) -> dict[str, Any]:
-        """What ComfyUI's detector returns for these dimensions."""
-        fields = {name: value for name, value in asdict(self).items() if name not in SETTINGS}
-        absent = ["timestep_input_dim", "time_embed_hidden_size"] if self.pruned else ["adaln_curve_grid"]
-        absent += ["pdd_steps"] * (self.pdd_steps == 1)
-        return {"image_model": "minimax_h3"} | {name: value for name, value in fields.items() if name not in absent}
+        """Return what ComfyUI's detector gives for these dimensions."""
+        absent = set(SETTINGS)
+        if self.pruned:
+            absent |= {"timestep_input_dim", "time_embed_hidden_size"}
+        else:
+            absent.add("adaln_curve_grid")
+        if self.pdd_steps == 1:
+            absent.add("pdd_steps")
+        fields = {name: value for name, value in asdict(self).items() if name not in absent}
+        return {"image_model": "minimax_h3"} | fields
 
     def _block_names(self) -> list[str]:
         refiner = [f"token_refiner.blocks.{i}" for i in range(self.token_refiner_num_layers)]
         return refiner + [f"blocks.{i}" for i in range(self.num_layers)]
 
     def linears(self) -> dict[str, Shape]:
-        """Each linear layer's outputs and inputs."""
-        hidden, inner = self.hidden_size, self.num_attention_heads * self.attention_head_dim
+        """Return each linear layer's numbers of outputs and inputs."""
+        hidden = self.hidden_size
+        inner = self.num_attention_heads * self.attention_head_dim
         video = self.latents_dim * PATCH_AREA
         shapes: dict[str, Shape] = {
             "video_patch_proj": (hidden, video),
@@ -94,7 +109,7 @@ class Architecture:
         return shapes
 
     def other_tensors(self) -> dict[str, Shape]:
-        """Everything but the linear layers' weights: biases, norms and tables."""
+        """Return the shapes of everything but the linear layers' weights: biases, norms and tables."""
         shapes: dict[str, Shape] = {"rope.inv_freq": (self.rope_inv_freq_len,)}
         if self.pruned:
             shapes["adaln_t_table"] = (self.adaln_curve_grid, self.time_embed_dim)
@@ -109,42 +124,27 @@ class Architecture:
 
 
 def detect(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> Architecture:
-    """The dimensions, from shapes that packing a weight leaves alone, and the settings of ``config.transformer``.
+    """Measure a model by its tensors, and add the settings in its ``config``. An error lacks the file's name.
 
-    Raises an error whose message lacks the file's name and the remedy.
+    A block's linears are measured only by their rows, which packing leaves alone.
     """
-
-    def size(name: str, axis: int = 0, divisor: int = 1) -> int:
-        if name not in tensors:
-            raise H3QError(f"{name} is missing")
-        shape = tensors[name].shape
-        if len(shape) <= axis or not shape[axis] or shape[axis] % divisor or shape[axis] // divisor > MAX_WIDTH:
-            raise H3QError(f"{name} has the impossible shape {list(shape)}")
-        return shape[axis] // divisor
-
-    def count(prefix: str) -> int:
-        pattern = re.compile(rf"{prefix}\.(\d{{1,9}})\.", re.ASCII)
-        blocks = 1 + max((int(found[1]) for name in tensors if (found := pattern.match(name))), default=-1)
-        if blocks > MAX_BLOCKS:
-            raise H3QError(f"it has {prefix}.{blocks - 1}, past the limit of {MAX_BLOCKS} blocks")
-        return blocks
-
-    head_dim, pruned = size("blocks.0.attn.q_norm.weight"), "adaln_t_table" in tensors
+    size = partial(_size, tensors)
+    pruned = "adaln_t_table" in tensors
+    head_dim = size("blocks.0.attn.q_norm.weight")
     latents_dim = size("video_patch_proj.weight", 1, PATCH_AREA)
-    settings = {name: config[name] for name in SETTINGS if name in config}
-    for name, value in settings.items():
-        if type(value) not in (int, float) or not 0 < value < 1e6:
-            raise H3QError(f"its config gives {name} as {str(value)[:40]}, which is not a positive number")
+    text_dim = config.get("text_dim")
+    if type(text_dim) is not int:
+        text_dim = size("condition_proj.weight", 1)
     found = Architecture(
-        num_layers=count("blocks"),
-        token_refiner_num_layers=count(r"token_refiner\.blocks"),
+        num_layers=_count_blocks(tensors, "blocks"),
+        token_refiner_num_layers=_count_blocks(tensors, "token_refiner.blocks"),
         hidden_size=size("video_patch_proj.weight"),
         latents_dim=latents_dim,
         audio_latents_dim=size("audio_patch_proj.weight", 1),
         attention_head_dim=head_dim,
         num_attention_heads=size("blocks.0.attn.qkv_proj.weight", 0, 3 * head_dim),
         ffn_hidden_size=size("blocks.0.mlp.fc1.weight", 0, 2),
-        text_dim=config["text_dim"] if type(config.get("text_dim")) is int else size("condition_proj.weight", 1),
+        text_dim=text_dim,
         timestep_input_dim=0 if pruned else 2 * size("time_embedder.proj_in.weight", 1, 2),
         time_embed_hidden_size=0 if pruned else size("time_embedder.proj_in.weight"),
         time_embed_dim=size("adaln_t_table", 1) if pruned else size("time_embedder.proj_out.weight"),
@@ -152,10 +152,36 @@ def detect(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> Architec
         rope_inv_freq_len=size("rope.inv_freq"),
         gate_compress=any(name.endswith(".attn.to_gate_compress.weight") for name in tensors),
         pdd_steps=size("final_layer.video_out.weight", 0, latents_dim * PATCH_AREA),
-        **{name: float(value) for name, value in settings.items()},
+        **_settings(config),
     )
     if 6 * found.rope_inv_freq_len > head_dim:
         raise H3QError(f"rope.inv_freq has too many frequencies for heads of {head_dim}")
     if found.adaln_curve_grid == 1:
         raise H3QError("adaln_t_table has a single row")
     return found
+
+
+def _size(tensors: Mapping[str, Stored], name: str, axis: int = 0, divisor: int = 1) -> int:
+    if name not in tensors:
+        raise H3QError(f"{name} is missing")
+    shape = tensors[name].shape
+    length = shape[axis] if axis < len(shape) else 0
+    if not length or length % divisor or length // divisor > MAX_WIDTH:
+        raise H3QError(f"{name} has the impossible shape {list(shape)}")
+    return length // divisor
+
+
+def _count_blocks(tensors: Mapping[str, Stored], prefix: str) -> int:
+    pattern = re.compile(rf"{re.escape(prefix)}\.(\d{{1,9}})\.", re.ASCII)
+    last = max((int(match[1]) for match in map(pattern.match, tensors) if match), default=-1)
+    if last >= MAX_BLOCKS:
+        raise H3QError(f"it has {prefix}.{last}, past the limit of {MAX_BLOCKS} blocks")
+    return last + 1
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {name: config[name] for name in SETTINGS if name in config}
+    for name, value in settings.items():
+        if type(value) not in (int, float) or not 0 < value < 1e6:
+            raise H3QError(f"its config gives {name} as {str(value)[:40]}, which is not a positive number")
+    return {name: float(value) for name, value in settings.items()}

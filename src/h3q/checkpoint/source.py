@@ -1,31 +1,41 @@
 """Opening an H3 transformer, however it is stored, under native names and row orders."""
 
-import json
-import os
-import re
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from h3q.checkpoint.architecture import HEADS, PATCH, SETTINGS, Architecture, detect
+from h3q.checkpoint import kinds
+from h3q.checkpoint.architecture import HEADS, Architecture, detect
 from h3q.checkpoint.holes import guard_against_holes
-from h3q.checkpoint.io.container import Container, parse_object, read_container, read_json
-from h3q.checkpoint.io.stored import Stored
-from h3q.checkpoint.kinds import identify, transformer_prefix
+from h3q.checkpoint.io.container import Container, read_container
+from h3q.checkpoint.io.shards import SHARD_NAME
+from h3q.checkpoint.io.stored import Stored, is_folder
 from h3q.checkpoint.layer import Layer
 from h3q.checkpoint.layouts import dit as dit_layout
-from h3q.checkpoint.layouts import text_encoder
-from h3q.checkpoint.provenance import QKV_ORDERS, Provenance, read_provenance
-from h3q.errors import H3QError
-from h3q.formats.layout import FLOATS
+from h3q.checkpoint.layouts import dit_layers, text_encoder
+from h3q.checkpoint.layouts.dit_native import Naming, NativeView, find_naming, native_view
+from h3q.checkpoint.provenance import Provenance, read_provenance
+from h3q.checkpoint.qkv_order import NATIVE, OFFICIAL, QkvDecision, check_qkv_option, decide_qkv_order
+from h3q.checkpoint.side_files import CONTRACT as CONTRACT
+from h3q.checkpoint.side_files import SideFiles, read_side_files, transformer_config
+from h3q.checkpoint.side_files import with_config as with_config
+from h3q.errors import H3QError, listing, printable
+from h3q.formats.layout import FLOATS, Shape
 from h3q.paths import PathLike, user_path
 
-CONTRACT = "fastvideo_inference.json"  # beside a FastH3 folder, and a metadata key in a single file
+log = logging.getLogger(__name__)
+
+_FL2VA_FOLDERS = ("transformer", "FL2VA/transformer")
+_REF2VA_FOLDERS = ("transformer_ref", "Ref2VA/transformer")
 
 
 @dataclass
 class Checkpoint:
+    """A transformer whose header has been read, as ComfyUI would store it."""
+
     path: Path
     architecture: Architecture
     tensors: dict[str, Stored]
@@ -34,142 +44,180 @@ class Checkpoint:
     layout: str = "native"  # or "official", "diffusers" or "gguf"
     prefix: str = ""
     record: Provenance = field(default_factory=Provenance)
-    qkv_note: str | None = None  # says what was assumed, if nothing states the order of the QKV rows
-    qkv_order: str = "native"  # the order in which the file's QKV rows were read
+    qkv_note: str | None = None  # the line to show, unless the order of the QKV rows was stated or known
+    qkv_order: str = NATIVE  # the order in which the file's QKV rows were read
+    qkv_order_assumed: bool = False  # nothing settled that order, not even the weights
     allow_zeros: bool = False
+    side_files: list[Path] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # stored tensors that are no part of the transformer
+    separate_qkv: bool = False
+    low_rank_adaln: bool = False  # its table was worked out from a time embedder and a basis
+    computed_frequencies: bool = False  # it stores no ``rope.inv_freq``
 
     @property
     def files(self) -> list[Path]:
-        return self.container.files
+        """Every file that was read: any index, the weights, then any configs."""
+        return self.container.files + self.side_files
 
     @property
     def config(self) -> dict[str, Any]:
+        """The metadata that ComfyUI lays over what it detects."""
         return transformer_config(self.metadata)
+
+    @property
+    def unused_note(self) -> str | None:
+        """The line that names the stored tensors which the transformer doesn't use, if there are any."""
+        if not self.unused:
+            return None
+        return f"{self.path} also holds tensors that are no part of the transformer: {listing(self.unused, 3)}"
+
+    def is_stale(self) -> bool:
+        """Return whether any file of weights has been changed, replaced or removed since it was opened."""
+        return self.container.is_stale()
 
 
 def open_checkpoint(
     path: PathLike, qkv_order: str | None = None, *, allow_zeros: bool = False, probe: bool = True
 ) -> Checkpoint:
-    """Open a native or GGUF file, the official shards, or a diffusers transformer folder or the folder around it."""
-    if qkv_order not in (None, *QKV_ORDERS):
-        raise H3QError(f"'{qkv_order}' is not a QKV order. Give native (all q, all k, all v) or official (by head).")
+    """Open a transformer: a safetensors or GGUF file, a folder of shards, or the model folder around one.
+
+    Args:
+        path: the file or folder.
+        qkv_order: ``"native"`` or ``"official"``, to overrule what h3q knows or finds.
+        allow_zeros: read weights that have zero-filled holes, rather than refuse them.
+        probe: read the QKV order from a sample of the weights if nothing states it. Without this only headers are
+            read, which is enough to describe a file but not to run it.
+    """
+    check_qkv_option(qkv_order)
     path = locate(path)
-    container = read_container(path)
-    prefix, diffusers = _find_transformer(path, container)
-    tensors = {name.removeprefix(prefix): tensor for name, tensor in container.tensors.items()}
-    config_file = container.files[0].parent / "config.json"
-    folder_config = read_json(config_file) if (diffusers or container.sharded) and config_file.exists() else {}
+    checkpoint = checkpoint_in(path, read_container(path), qkv_order, allow_zeros=allow_zeros, probe=probe)
+    if probe and checkpoint.unused_note:
+        log.warning("%s", printable(checkpoint.unused_note))
+    return checkpoint
+
+
+def checkpoint_in(
+    path: Path, container: Container, qkv_order: str | None = None, *, allow_zeros: bool = False, probe: bool = True
+) -> Checkpoint:
+    """Return the transformer in a container that is open already. The options are those of ``open_checkpoint``."""
+    check_qkv_option(qkv_order)
+    naming = _require_transformer(path, container)
+    in_folder = naming.diffusers or container.sharded or is_folder(path)
+    side_files = read_side_files(container.files[0].parent) if in_folder else SideFiles()
     try:
-        if len(tensors) != len(container.tensors):
-            raise H3QError(f"it holds some tensors both with and without the prefix {prefix}")
         record = read_provenance(container.metadata)
-        order = qkv_order or record.qkv_order or ("official" if container.sharded else "native")
-        if diffusers or order == "official":
-            _require_float(tensors)
-        if diffusers:
-            tensors = dit_layout.from_diffusers(tensors, folder_config)
-        metadata = _with_settings(container.metadata, folder_config)
-        metadata = metadata | _contract(config_file.parent) if diffusers or container.sharded else metadata
-        arch = detect(tensors, transformer_config(metadata))
+        view = native_view(container, naming, transformer_config(container.metadata) | side_files.config)
+        metadata = side_files.added_to(view.metadata)
+        arch = detect(view.unpacked_shapes(), transformer_config(metadata))
     except H3QError as error:
         raise H3QError(f"{path} is not a usable H3 transformer: {error}. Get a complete, unaltered copy.") from None
 
-    layout = "diffusers" if diffusers else "gguf" if container.gguf else order
-    for name, shape in arch.linears().items():
-        for key in (f"{name}.weight", f"{name}.bias"):
-            if key in tensors and tensors[key].shape[:1] == shape[:1]:
-                if not diffusers and order == "official" and name.endswith(".qkv_proj"):
-                    tensors[key] = dit_layout.ungroup_heads(tensors[key], arch.attention_head_dim)
-                if diffusers and arch.pdd_steps > 1 and name in HEADS:
-                    tensors[key] = dit_layout.as_offsets(tensors[key], arch.pdd_steps)
-    note = None
-    if not (diffusers or qkv_order or record.qkv_order):
-        why = "grouped by head, as in the official shards" if container.sharded else "as in every published single file"
-        note = f"{path} doesn't record its QKV order; {order} is assumed, {why}. --qkv-order overrides this."
+    if view.separate_qkv:
+        qkv = QkvDecision(NATIVE)
+    elif qkv_order:
+        qkv = QkvDecision(qkv_order)
+    else:
+        measure = partial(_measure_qkv_order, view, arch) if probe else lambda: None
+        qkv = decide_qkv_order(path, container, record, side_files.config, measure)
+    tensors = view.tensors
+    if qkv.order == OFFICIAL:
+        for name, shape in _qkv_shapes(arch).items():
+            dit_layers.reorder_rows(tensors, name, shape, dit_layout.ungrouped_heads(shape[0], arch.attention_head_dim))
+    if naming.diffusers and arch.pdd_steps > 1:
+        tensors |= _banks_as_offsets(tensors, arch)
     if not allow_zeros:
-        tensors |= _guarded_float_weights(path, arch, tensors)
-    return Checkpoint(path, arch, tensors, metadata, container, layout, prefix, record, note, order, allow_zeros)
+        tensors |= _guarded_float_weights(path, tensors, arch)
 
-
-def _guarded_float_weights(path: Path, arch: Architecture, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Return the float linears' weights, guarded against holes. A bank of PDD offsets may well hold zeros."""
-    layers = {}
-    for name, shape in arch.linears().items():
-        weight = tensors.get(f"{name}.weight")
-        is_bank = arch.pdd_steps > 1 and name in HEADS
-        if weight and weight.dtype in FLOATS and not is_bank:
-            layers[name] = Layer(name, shape, None, {"weight": weight})
-    return {f"{name}.weight": layer.tensors["weight"] for name, layer in guard_against_holes(layers, path).items()}
+    return Checkpoint(
+        path,
+        arch,
+        tensors,
+        metadata,
+        container,
+        layout=_layout(container, naming, qkv.order),
+        prefix=naming.prefix,
+        record=record,
+        qkv_note=qkv.note,
+        qkv_order=qkv.order,
+        qkv_order_assumed=qkv.assumed,
+        allow_zeros=allow_zeros,
+        side_files=side_files.paths,
+        unused=view.unused,
+        separate_qkv=view.separate_qkv,
+        low_rank_adaln=view.low_rank_adaln,
+        computed_frequencies=view.computed_frequencies,
+    )
 
 
 def locate(path: PathLike, task: str | None = None) -> Path:
     """Return the transformer inside a model folder, or else the path itself. "ref2va" prefers the Ref2VA weights."""
     path = user_path(path)
-    fl2va = ("transformer", "FL2VA/transformer")
-    ref2va = ("transformer_ref", "Ref2VA/transformer")
-    names = (*ref2va, *fl2va) if task == "ref2va" else (*fl2va, *ref2va)
-    folders = [path / name for name in names if os.path.isdir(path / name)]  # noqa: PTH112
+    names = _REF2VA_FOLDERS + _FL2VA_FOLDERS if task == "ref2va" else _FL2VA_FOLDERS + _REF2VA_FOLDERS
+    folders = [path / name for name in names if is_folder(path / name)]
     with_weights = [folder for folder in folders if any(folder.glob("*.safetensors"))]
     return next(iter(with_weights or folders), path)
 
 
 def read_any_component(path: PathLike) -> Container:
-    """Of a text encoder's shards, only those that H3 reads need be there."""
+    """Open a file or folder of any kind. A text encoder may lack the shards that H3 never reads."""
     return read_container(locate(path), partial(text_encoder.is_used, vision=False), others_if_present=True)
 
 
-def _find_transformer(path: Path, container: Container) -> tuple[str, bool]:
-    if found := transformer_prefix(container.tensors):
-        return found
-    if re.search(r"-\d+-of-\d+\.safetensors$", path.name):
+def component_kind(container: Container) -> str | None:
+    """Return what a container holds, or None if it is nothing known. A transformer may have any prefix."""
+    return kinds.TRANSFORMER if find_naming(container.tensors) else kinds.identify(container.tensors)
+
+
+def _require_transformer(path: Path, container: Container) -> Naming:
+    shard = SHARD_NAME.fullmatch(container.files[0].name)
+    naming = find_naming(container.tensors)
+    is_lone_shard = shard is not None and int(shard[3]) > 1 and not container.sharded
+    if is_lone_shard:
         raise H3QError(f"{path} is one shard of several. Give the folder that holds them all and their index.")
-    kind = identify(container.tensors)
-    what = f"{'an' if kind.startswith('a') else 'a'} {kind}, not" if kind else "not"
+    if naming:
+        return naming
+    what = "not"
+    if kind := kinds.identify(container.tensors):
+        article = "an" if kind.startswith("a") else "a"
+        what = f"{article} {kind}, not"
     raise H3QError(f"{path} is {what} a MiniMax-H3 transformer. Give an H3 file such as those in diffusion_models.")
 
 
-def _require_float(tensors: dict[str, Stored]) -> None:
-    for name, tensor in tensors.items():
-        if name.endswith(".weight") and tensor.dtype not in FLOATS:
-            raise H3QError(f"{name} is {tensor.dtype}, but quantized weights are read only in native names and order")
+def _layout(container: Container, naming: Naming, qkv_order: str) -> str:
+    if container.gguf:
+        return "gguf"
+    return "diffusers" if naming.diffusers else qkv_order
 
 
-def transformer_config(metadata: dict[str, str]) -> dict[str, Any]:
-    """The entries of ``config`` that ComfyUI lays over its detector's result."""
-    try:
-        config = parse_object(metadata.get("config", "{}")).get("transformer", {})
-    except ValueError as error:
-        raise H3QError(f"its config metadata is not valid JSON ({error})") from None
-    if not isinstance(config, dict):
-        raise H3QError("its config metadata has a transformer entry that is not an object")
-    return config
+def _qkv_shapes(arch: Architecture) -> dict[str, Shape]:
+    return {name: shape for name, shape in arch.linears().items() if name.endswith(".qkv_proj")}
 
 
-def with_config(metadata: dict[str, str], entries: dict[str, Any]) -> dict[str, str]:
-    """Metadata whose ``config`` states these entries and lacks those that are None. Untouched if that is so already."""
-    stated = transformer_config(metadata)
-    wanted = {name: value for name, value in (stated | entries).items() if value is not None or name not in entries}
-    if wanted == stated:
-        return metadata
-    return metadata | {"config": json.dumps(parse_object(metadata.get("config", "{}")) | {"transformer": wanted})}
+def _measure_qkv_order(view: NativeView, arch: Architecture) -> str | None:
+    from h3q.checkpoint.qkv_probe import probe_qkv_order  # it imports PyTorch
+
+    layers = [dit_layers.find_layer(view.tensors, name, shape) for name, shape in _qkv_shapes(arch).items()]
+    return probe_qkv_order([layer for layer in layers if layer], arch.attention_head_dim)
 
 
-def _contract(folder: Path) -> dict[str, str]:
-    """A FastH3 folder's, with the shifts that it leaves to the schedulers' files."""
-    for root in (folder, folder.absolute().parent):
-        if (root / CONTRACT).exists():
-            fields = read_json(root / CONTRACT)
-            for stream, name in (("video", "scheduler"), ("audio", "audio_scheduler")):
-                if (config := root / name / "scheduler_config.json").exists():
-                    fields.setdefault(f"{stream}_scheduler_shift", read_json(config).get("shift"))
-            return {CONTRACT: json.dumps(fields)}
-    return {}
+def _banks_as_offsets(tensors: Mapping[str, Stored], arch: Architecture) -> dict[str, Stored]:
+    """Return the banks of whole PDD heads in a diffusers folder as ComfyUI's offsets."""
+    linears = arch.linears()
+    banks = {}
+    for layer in HEADS:
+        for name in (f"{layer}.weight", f"{layer}.bias"):
+            bank = tensors.get(name)
+            if bank and bank.dtype in FLOATS and bank.shape[:1] == linears[layer][:1]:
+                banks[name] = dit_layout.as_offsets(bank, arch.pdd_steps)
+    return banks
 
 
-def _with_settings(metadata: dict[str, str], folder_config: dict[str, Any]) -> dict[str, str]:
-    """Carry what only a folder's config.json says into the metadata, where a single file keeps it."""
-    if folder_config.get("patch_size", list(PATCH)) != list(PATCH):
-        raise H3QError(f"its config.json has a patch_size other than {list(PATCH)}")
-    usual = Architecture()
-    stated = {name: folder_config[name] for name in SETTINGS if name in folder_config}
-    return with_config(metadata, {name: value for name, value in stated.items() if value != getattr(usual, name)})
+def _guarded_float_weights(path: Path, tensors: Mapping[str, Stored], arch: Architecture) -> dict[str, Stored]:
+    """Return the float linears' weights, guarded against holes. A bank of PDD offsets may well hold zeros."""
+    layers = {}
+    for name, shape in arch.linears().items():
+        weight = tensors.get(f"{name}.weight")
+        is_bank = arch.pdd_steps > 1 and name in HEADS
+        if weight and weight.dtype in FLOATS and weight.shape == shape and not is_bank:
+            layers[name] = Layer(name, shape, None, {"weight": weight})
+    return {f"{name}.weight": layer.tensors["weight"] for name, layer in guard_against_holes(layers, path).items()}

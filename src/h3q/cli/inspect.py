@@ -24,24 +24,32 @@ def inspect(
         print(printable(f"{label:<22}{value}"))
 
 
-def _rows(summary: dict[str, Any]) -> dict[str, Any]:
-    dtypes = ", ".join(f"{dtype} {size_text(size)}" for dtype, size in summary["bytes_by_dtype"].items())
+def _rows(summary: dict[str, Any]) -> dict[str, str]:
+    """Return the summary as labelled lines."""
     rows = {"component": summary["component"]}
-    if arch := summary.get("architecture"):
-        rows |= {
-            "variant": summary["variant"],
-            "layout": summary["layout"] + " (QKV order assumed)" * summary["qkv_order_assumed"],
-            "architecture": (
-                f"{arch['num_layers']} blocks, hidden {arch['hidden_size']}, {arch['num_attention_heads']} heads of "
-                f"{arch['attention_head_dim']}, FFN {arch['ffn_hidden_size']}, text {arch['text_dim']}"
-            ),
-        }
+    if "architecture" in summary:
+        rows |= _transformer_rows(summary)
     if "formats" in summary:
         rows["formats"] = ", ".join(f"{name} ({count} layers)" for name, count in summary["formats"].items()) or "float"
+    dtypes = ", ".join(f"{dtype} {size_text(size)}" for dtype, size in summary["bytes_by_dtype"].items())
     rows["size"] = f"{size_text(summary['file_bytes'])} in {summary['tensor_count']} tensors: {dtypes}"
     rows |= summary.get("loads_in", {})
+    if summary.get("unused_tensor_count"):
+        rows["also holds"] = f"{summary['unused_tensor_count']} tensors that are no part of the transformer"
     if summary.get("faults"):
         rows["faults"] = f"{listing(summary['faults'], 3, '; ')}. `h3q validate` lists them all."
     if summary["metadata"]:
         rows["metadata"] = listing([f"{key}={value}"[:80] for key, value in summary["metadata"].items()])
     return rows
+
+
+def _transformer_rows(summary: dict[str, Any]) -> dict[str, str]:
+    arch = summary["architecture"]
+    layout = summary["layout"]
+    if summary["qkv_order_assumed"]:
+        layout += " (QKV order assumed; `h3q validate` reads it from the weights)"
+    dimensions = (
+        f"{arch['num_layers']} blocks, hidden {arch['hidden_size']}, {arch['num_attention_heads']} heads of "
+        f"{arch['attention_head_dim']}, FFN {arch['ffn_hidden_size']}, text {arch['text_dim']}"
+    )
+    return {"variant": summary["variant"], "layout": layout, "architecture": dimensions}

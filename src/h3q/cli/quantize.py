@@ -21,6 +21,7 @@ def quantize(
     lora: Loras = None,
     unpruned: Unpruned = None,
     qkv_order: QkvOrder = None,
+    allow_zeros: Annotated[bool, Option("--allow-zeros", help="Accept a source that has zero-filled holes.")] = False,
     device: Device = None,
     force: Force = False,
 ) -> None:
@@ -34,6 +35,7 @@ def quantize(
         loras=parse_loras(lora),
         unpruned=unpruned,
         qkv_order=qkv_order,
+        allow_zeros=allow_zeros,
         device=device,
         force=force,
     )

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import h3q
-from h3q.cli.options import Device, Force, Keep, QkvOrder
+from h3q.cli.options import Device, Force, Keep, Loras, QkvOrder, Unpruned, parse_loras
 from h3q.errors import H3QError, printable
 
 
@@ -21,8 +21,11 @@ def validate(
     comfy_root: Annotated[Path | None, Option(help="A ComfyUI folder that must detect and load it.")] = None,
     comfy_python: Annotated[Path | None, Option(help="The Python that runs that ComfyUI.")] = None,
     keep: Keep = None,
+    lora: Loras = None,
+    unpruned: Unpruned = None,
     model: Annotated[Path | None, Option(help="A diffusers folder with a text encoder's or VAE's sizes.")] = None,
     qkv_order: QkvOrder = None,
+    allow_zeros: Annotated[bool, Option("--allow-zeros", help="Don't look for zero-filled holes.")] = False,
     device: Device = None,
     force: Force = False,
 ) -> None:
@@ -35,8 +38,11 @@ def validate(
         src=src,
         format=format,
         keep=keep or (),
+        loras=parse_loras(lora),
+        unpruned=unpruned,
         model=model,
         qkv_order=qkv_order,
+        allow_zeros=allow_zeros,
         sha256=sha256,
         execute=execute,
         device=device,

@@ -14,6 +14,8 @@ Result = TypeVar("Result")
 
 
 class Map(Protocol):
+    """A function like the built-in ``map``."""
+
     def __call__(self, function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]: ...
 
 

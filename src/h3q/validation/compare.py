@@ -1,123 +1,193 @@
 """Comparing a checkpoint with its source: dense tensors by their bytes, the rest by their values."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from h3q.arithmetic import relative_error
 from h3q.checkpoint import time_curve
 from h3q.checkpoint.inventory import Finding, Layer
 from h3q.checkpoint.io.stored import Stored
-from h3q.checkpoint.source import Checkpoint
 from h3q.formats import codec
+from h3q.formats.layout import FLOATS
 from h3q.kernels.elementwise import row_batches
 from h3q.kernels.rotation import rotate_weight
 from h3q.quantization import prune
 from h3q.quantization.convert import MAX_PRUNING_ERROR
-from h3q.validation.causes import UNSWIZZLED, likely_cause, row_list, row_orders, swizzled_rows, wrong_scale
-from h3q.validation.receipt import Weights
+from h3q.validation import causes
+from h3q.validation.subject import Source, Subject
 from h3q.validation.tolerance import LAYER_LIMIT, ROW_LIMIT, expected_error
 
-_SAMPLE_ROWS = 64
+_SAMPLE_ROWS = 64  # on which a cause is sought
+_VALUES_AT_ONCE = 2**22
 
 
-def same_bytes(a: Stored, b: Stored) -> bool:
-    """NaN equals itself here, and -0 differs from 0."""
-    return str(a) == str(b) and all(x.read() == y.read() for x, y in zip(a.pieces(), b.pieces(), strict=True))
+class Comparison(NamedTuple):
+    """How far a layer is from its source, and what is wrong if that is too far."""
 
-
-def _row_orders(layer: str, weight: Stored, source: Weights) -> dict[str, Stored]:
-    return row_orders(layer, weight, source.architecture.attention_head_dim) if isinstance(source, Checkpoint) else {}
-
-
-def compare_dense(name: str, tensor: Stored, source: Weights) -> Iterator[Finding]:
-    if (original := source.tensors.get(name)) is None:
-        yield Finding(name, "is not in the source")
-    elif str(original) != str(tensor):
-        yield Finding(name, f"is {tensor}, but {original} in the source")
-    elif name == "rope.inv_freq" and isinstance(source, Checkpoint) and source.layout == "diffusers":
-        # There are no bytes to compare: diffusers computes it.
-        if not torch.allclose(tensor.load(), original.load(), rtol=1e-6, atol=0):
-            yield Finding(name, "differs from the source's frequencies")
-    elif not same_bytes(tensor, original):
-        orders = _row_orders(name.removesuffix(".weight"), original, source)
-        causes = [f": {cause}" for cause, reordered in orders.items() if same_bytes(tensor, reordered)]
-        yield Finding(name, f"its bytes differ from the source's{''.join(causes[:1])}")
-
-
-@dataclass(frozen=True)
-class Measured:
     error: float  # relative L2 of the whole weight
-    finding: Finding | None
+    finding: Finding | None = None
+    source_is_zero: bool = False
 
 
-def compare_quantized(layer: Layer, tensors: Mapping[str, Tensor], source: Weights) -> Measured:
-    fmt, original = layer.format, source.tensors[f"{layer.name}.weight"]
-    assert fmt is not None
-    # AWQ rounded the weight after dividing it by this, so that is where its error is even.
-    smoothing = tensors["pre_quant_scale"].float() if "pre_quant_scale" in tensors else None
-    tensors = {suffix: tensor for suffix, tensor in tensors.items() if suffix != "pre_quant_scale"}
-    batches = list(row_batches(layer.shape))
+def compare_dense(name: str, tensor: Stored, source: Source) -> Finding | None:
+    """Check that a float tensor has the source's dtype, shape and bytes."""
+    original = source.tensors.get(name)
+    if original is None:
+        return Finding(name, "is not in the source")
+    if (original.dtype, original.shape) != (tensor.dtype, tensor.shape):
+        problem = f"is {tensor}, but {original} in the source"
+        if _same_values(tensor, original):
+            problem += "; its values are the same"
+        return Finding(name, problem)
+    if name == "rope.inv_freq" and source.transformer and source.transformer.computed_frequencies:
+        # There are no bytes to compare, and each program rounds the formula in its own way.
+        is_close = torch.allclose(tensor.load(), original.load(), rtol=1e-6, atol=0)
+        return None if is_close else Finding(name, "differs from the source's frequencies")
+    if _same_bytes(tensor, original):
+        return None
+    for cause, reordered in _wrong_row_orders(name.removesuffix(".weight"), original, source).items():
+        if _same_bytes(tensor, reordered):
+            return Finding(name, f"its bytes differ from the source's: {cause}")
+    return Finding(name, "its bytes differ from the source's")
 
-    def source_rows(rows: slice, weight: Stored = original) -> Tensor:
-        values = weight.rows(rows.start, rows.stop).load().float()
-        return values if smoothing is None else values / smoothing
 
-    largest = 0.0
-    if any(tensor.numel() == 1 for suffix, tensor in tensors.items() if suffix.startswith("weight_scale")):
-        largest = max(
-            float(rotate_weight(source_rows(rows), fmt.rotation, torch.float32).abs().max()) for rows in batches
-        )
-    stored = codec.stored_rows(tensors, fmt, layer.shape)
-    errors, sizes, overlaps, allowed = torch.empty(4, layer.shape[0], dtype=torch.float64)
-    for rows in batches:
-        actual, wanted = stored(rows), rotate_weight(source_rows(rows), fmt.rotation, torch.float32)
-        errors[rows], sizes[rows] = (actual - wanted).norm(dim=1), wanted.norm(dim=1)
-        overlaps[rows], allowed[rows] = (actual * wanted).sum(1), expected_error(layer, wanted, largest) + 1e-7
-
-    def relative(norms: Tensor) -> float:
-        return float(norms.norm() / sizes.norm().clamp(min=1e-30))
-
-    bad = (~(errors <= ROW_LIMIT * allowed)).nonzero().flatten().tolist()
-    start = bad[0] if bad else 0
-    sample = slice(start, min(start + _SAMPLE_ROWS, layer.shape[0]))
-    if not bad and errors.norm() <= LAYER_LIMIT * allowed.norm():
-        # Four bits are coarse enough to hide two mistakes within their limit, so those are looked for directly.
-        gain, noise = (overlaps / sizes**2).nanmedian(), (errors / sizes).nanmedian()
-        if abs(gain - 1) > 0.02 + 1.5 * noise**2:
-            return Measured(relative(errors), Finding(layer.name, wrong_scale(float(gain))))
-        mended = swizzled_rows(layer, tensors, sample)
-        if mended is not None and (mended - source_rows(sample)).norm() < 0.95 * errors[sample].norm():
-            return Measured(relative(errors), Finding(layer.name, UNSWIZZLED))
-        return Measured(relative(errors), None)
-    orders = _row_orders(layer.name, original, source)
-    reordered = {cause: source_rows(sample, weight) for cause, weight in orders.items()}
-    tolerance = float(LAYER_LIMIT * allowed[sample].norm() / sizes[sample].norm().clamp(min=1e-30))
-    if 0 < len(bad) < layer.shape[0] // 4:
-        problem = f"is damaged in {row_list(bad)}"
+def compare_quantized(layer: Layer, tensors: Mapping[str, Tensor], source: Source) -> Comparison:
+    """Check that each row of a quantized layer is as close to the source as its format should put it."""
+    original = source.tensors.get(f"{layer.name}.weight")
+    if original is None or original.shape != layer.shape:
+        return Comparison(math.inf, Finding(layer.name, "is not in the source, or has another shape there"))
+    pair = _LayerPair(layer, dict(tensors), original)
+    rows = pair.measure_rows()
+    bad_rows = (~(rows.error <= ROW_LIMIT * rows.allowed)).nonzero().flatten().tolist()
+    if not bad_rows and rows.error.norm() <= LAYER_LIMIT * rows.allowed.norm():
+        problem = pair.hidden_mistake(rows)
+    elif 0 < len(bad_rows) < layer.shape[0] // 4:
+        problem = f"is damaged in {causes.row_list(bad_rows)}"
     else:
-        cause = likely_cause(layer, tensors, sample, source_rows(sample), reordered, tolerance)
-        limit = LAYER_LIMIT * relative(allowed)
-        problem = f"is {relative(errors):.1%} from the source, where {fmt.name} allows {limit:.1%}: {cause}"
-    return Measured(relative(errors), Finding(layer.name, problem))
+        first_row = bad_rows[0] if bad_rows else 0
+        problem = pair.explain(rows, first_row, _wrong_row_orders(layer.name, original, source))
+    finding = Finding(layer.name, problem) if problem else None
+    return Comparison(rows.relative(rows.error), finding, source_is_zero=not rows.size.any())
 
 
-def compare_pruned(checkpoint: Checkpoint, source: Checkpoint, layer: str) -> Measured:
-    """Tables from different SVDs share no values, so the modulations that they give are compared."""
+def compare_pruned(subject: Subject, source: Source, layer: str) -> Comparison:
+    """Check a pruned AdaLN layer by the modulation that it gives, since tables from two SVDs share no values."""
 
     def modulation(tensors: Mapping[str, Stored]) -> Tensor:
         inputs = time_curve.curve(tensors, torch.tensor(prune.PROBES))
         return time_curve.project(tensors[f"{layer}.weight"], inputs) + tensors[f"{layer}.bias"].load()[:, None]
 
     exact = modulation(source.tensors)
-    errors, sizes = (modulation(checkpoint.tensors) - exact).norm(dim=1), exact.norm(dim=1)
-    error, problem = float(errors.norm() / sizes.norm().clamp(min=1e-30)), None
-    bad = (~(errors <= 10 * MAX_PRUNING_ERROR * sizes.maximum(sizes.mean()))).nonzero().flatten().tolist()
-    if 0 < len(bad) < len(errors) // 4:
-        problem = f"its modulation is damaged in {row_list(bad)}"
-    elif not error <= MAX_PRUNING_ERROR:
-        problem = (
-            f"its modulation is {error:.1%} from the source's: it or adaln_t_table is damaged, or from another file"
-        )
-    return Measured(error, Finding(layer, problem) if problem else None)
+    pruned = modulation(subject.tensors)
+    error = relative_error(pruned, exact)
+    sizes = exact.norm(dim=1)
+    allowed = 10 * MAX_PRUNING_ERROR * sizes.maximum(sizes.mean())
+    bad_rows = (~((pruned - exact).norm(dim=1) <= allowed)).nonzero().flatten().tolist()
+    if 0 < len(bad_rows) < len(exact) // 4:
+        return Comparison(error, Finding(layer, f"its modulation is damaged in {causes.row_list(bad_rows)}"))
+    if error <= MAX_PRUNING_ERROR:
+        return Comparison(error)
+    cause = "it or adaln_t_table is damaged, or from another file"
+    return Comparison(error, Finding(layer, f"its modulation is {error:.1%} from the source's: {cause}"))
+
+
+def _same_bytes(a: Stored, b: Stored) -> bool:
+    """Return whether two tensors of one dtype and shape are identical. NaN equals itself here, and -0 isn't 0."""
+    return all(x.read() == y.read() for x, y in zip(a.pieces(), b.pieces(), strict=True))
+
+
+def _same_values(a: Stored, b: Stored) -> bool:
+    """Return whether two float tensors hold equal numbers, whatever their dtypes."""
+    if a.shape != b.shape or b.dtype not in FLOATS or not a.count:
+        return False
+    pieces = [tensor.pieces(_VALUES_AT_ONCE * tensor.nbytes // tensor.count) for tensor in (a, b)]
+    return all(
+        torch.allclose(x.load().double(), y.load().double(), rtol=0, atol=0, equal_nan=True)
+        for x, y in zip(*pieces, strict=True)
+    )
+
+
+def _wrong_row_orders(layer: str, weight: Stored, source: Source) -> dict[str, Stored]:
+    arch = source.architecture
+    return causes.wrong_row_orders(layer, weight, arch.attention_head_dim) if arch else {}
+
+
+class _RowMeasures(NamedTuple):
+    """One number for each row of a layer."""
+
+    error: Tensor  # its L2 distance from the source's row
+    size: Tensor  # the L2 norm of the source's row
+    overlap: Tensor  # the product of the two
+    allowed: Tensor  # the error that the format should give
+
+    def relative(self, norms: Tensor, rows: slice = slice(None)) -> float:
+        return float(norms[rows].norm() / self.size[rows].norm().clamp(min=1e-30))
+
+
+@dataclass
+class _LayerPair:
+    """A quantized layer and the float weight that it was made from."""
+
+    layer: Layer
+    tensors: dict[str, Tensor]
+    original: Stored
+
+    def __post_init__(self) -> None:
+        assert self.layer.format is not None
+        self.format = self.layer.format
+        # AWQ rounded the weight after dividing it by this, so that is where its error is even.
+        self.smoothing = self.tensors.pop("pre_quant_scale", None)
+
+    def source_rows(self, rows: slice, weight: Stored | None = None) -> Tensor:
+        values = (weight or self.original).rows(rows.start, rows.stop).load().float()
+        return values if self.smoothing is None else values / self.smoothing.float()
+
+    def rotated_source_rows(self, rows: slice) -> Tensor:
+        return rotate_weight(self.source_rows(rows), self.format.rotation, torch.float32)
+
+    def measure_rows(self) -> _RowMeasures:
+        batches = list(row_batches(self.layer.shape))
+        scales = [tensor for suffix, tensor in self.tensors.items() if suffix.startswith("weight_scale")]
+        largest = 0.0
+        if self.format.fine_scales or any(scale.numel() == 1 for scale in scales):
+            largest = max(float(self.rotated_source_rows(rows).abs().max()) for rows in batches)
+        stored_rows = codec.stored_rows(self.tensors, self.format, self.layer.shape)
+        measures = _RowMeasures(*torch.empty(4, self.layer.shape[0], dtype=torch.float64))
+        for rows in batches:
+            actual = stored_rows(rows)
+            wanted = self.rotated_source_rows(rows)
+            measures.error[rows] = (actual - wanted).norm(dim=1)
+            measures.size[rows] = wanted.norm(dim=1)
+            measures.overlap[rows] = (actual * wanted).sum(1)
+            measures.allowed[rows] = expected_error(self.layer, wanted, largest) + 1e-7
+        return measures
+
+    def hidden_mistake(self, measures: _RowMeasures) -> str | None:
+        """Look for the two mistakes that four bits are coarse enough to hide within their limit."""
+        gain = (measures.overlap / measures.size**2).nanmedian()
+        noise = (measures.error / measures.size).nanmedian()
+        if abs(gain - 1) > 0.02 + 1.5 * noise**2:
+            return causes.wrong_scale(float(gain))
+        sample = self._sample_from(0)
+        mended = causes.swizzled_rows(self.layer, self.tensors, sample)
+        if mended is not None and (mended - self.source_rows(sample)).norm() < 0.95 * measures.error[sample].norm():
+            return causes.UNSWIZZLED
+        return None
+
+    def explain(self, measures: _RowMeasures, first_row: int, wrong_orders: Mapping[str, Stored]) -> str:
+        """Say how far off a layer is that is wrong throughout, and the likely cause."""
+        sample = self._sample_from(first_row)
+        reordered = {cause: self.source_rows(sample, weight) for cause, weight in wrong_orders.items()}
+        tolerance = LAYER_LIMIT * measures.relative(measures.allowed, sample)
+        cause = causes.likely_cause(self.layer, self.tensors, sample, self.source_rows(sample), reordered, tolerance)
+        error = measures.relative(measures.error)
+        limit = LAYER_LIMIT * measures.relative(measures.allowed)
+        return f"is {error:.1%} from the source, where {self.format.name} allows {limit:.1%}: {cause}"
+
+    def _sample_from(self, row: int) -> slice:
+        return slice(row, min(row + _SAMPLE_ROWS, self.layer.shape[0]))

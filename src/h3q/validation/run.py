@@ -1,29 +1,27 @@
-"""Running the checks that a request allows, and saying which it didn't."""
+"""``h3q validate``: running the checks that a request allows, and saying which it didn't."""
 
+import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from h3q.checkpoint.architecture import BLOCK_LINEAR
 from h3q.checkpoint.compatibility import compatibility
-from h3q.checkpoint.inventory import Finding, TensorInventory, take_inventory
-from h3q.checkpoint.kinds import OTHER_COMPONENTS, TRANSFORMER, identify
-from h3q.checkpoint.source import Checkpoint, locate, open_checkpoint, read_any_component
+from h3q.checkpoint.inventory import Finding
+from h3q.checkpoint.lora import LoraSpec
+from h3q.checkpoint.qkv_order import check_qkv_option
 from h3q.console import ConsoleReporter
-from h3q.errors import H3QError
+from h3q.errors import H3QError, listing
 from h3q.formats.layout import COMFY_NAMES
 from h3q.kernels.backend import pick_device
-from h3q.paths import PathLike
-from h3q.quantization.keep import matching
+from h3q.paths import PathLike, user_path
 from h3q.validation import structure
 from h3q.validation.comfy import check_in_comfyui
-from h3q.validation.receipt import Validation, Weights, check_receipt_path, file_entry
-from h3q.validation.values import check_values
-
-_PRUNED_FIELDS = {"timestep_input_dim", "time_embed_hidden_size", "time_embed_dim", "adaln_curve_grid"}
+from h3q.validation.receipt import check_receipt_path, file_entry, write_receipt
+from h3q.validation.result import Validation
+from h3q.validation.subject import Source, Subject, architecture_mismatches, as_source, open_subject
+from h3q.validation.values import ValueChecker
 
 
 def validate(
@@ -32,8 +30,11 @@ def validate(
     src: PathLike | None = None,
     format: str | None = None,
     keep: Sequence[str] = (),
+    loras: Sequence[LoraSpec] = (),
+    unpruned: PathLike | None = None,
     model: PathLike | None = None,
     qkv_order: str | None = None,
+    allow_zeros: bool = False,
     sha256: str | None = None,
     execute: bool = False,
     device: str | torch.device | None = None,
@@ -50,8 +51,10 @@ def validate(
         src: the float checkpoint that it was made from, to compare every value with.
         format: the format that its quantized layers must have.
         keep: block linears that may be dense, for files that h3q didn't write.
+        loras, unpruned: what ``quantize`` merged into ``src``.
         model: a diffusers folder with the sizes of a text encoder or VAE, if they aren't the released ones.
-        qkv_order: the order of the source's QKV rows, if not the usual one.
+        qkv_order: the order of the QKV rows in ``src``, or without that in ``dst``, to overrule what h3q finds.
+        allow_zeros: don't look for zero-filled holes.
         sha256: the hash that the file must have.
         execute: run every quantized layer on ``device`` and compare with the float result.
         comfy_root: a ComfyUI folder, whose detector and loader must accept the file.
@@ -59,108 +62,120 @@ def validate(
         receipt: write the outcome here as JSON, with hashes.
         force: let the receipt replace a file that is not a receipt.
     """
-    if format not in (None, *COMFY_NAMES, "gguf"):
-        raise H3QError(f"'{format}' is not a format. Choose from {', '.join(COMFY_NAMES)}, gguf.")
-    if sha256 is not None and not re.fullmatch(r"[0-9a-f]{64}", sha256 := sha256.strip().lower()):
-        raise H3QError("--sha256 is not 64 hexadecimal digits. Copy the whole hash from the download page.")
-    result, report = Validation(Path(dst).expanduser(), format), ConsoleReporter(progress)
-    receipt = Path(receipt).expanduser() if receipt else None
+    _check_options(format, qkv_order, needs_source=bool(loras or unpruned) and src is None)
+    sha256 = _checked_hash(sha256)
+    result = Validation(user_path(dst), format)
+    model = _optional_path(model)
+    receipt = _optional_path(receipt)
+    comfy_root = _optional_path(comfy_root)
+    comfy_python = _optional_path(comfy_python)
     if receipt:
-        check_receipt_path(receipt, [Path(path).expanduser() for path in (dst, src) if path], force=force)
+        given = [dst, src, unpruned, model, *_lora_paths(loras)]
+        check_receipt_path(receipt, [user_path(path) for path in given if path], force=force)
+
     try:
-        checkpoint, found = _open(dst, kind := _kind(dst), qkv_order if src is None else None, model)
-        source = None if src is None else _open_source(src, kind, qkv_order, model)
-        if comfy_root and not isinstance(checkpoint, Checkpoint):
-            raise H3QError(f"{dst} is not a transformer, the only part that --comfy-root checks. Leave it out.")
+        subject = open_subject(dst, qkv_order if src is None else None, model)
+        source = None
+        if src is not None:
+            source = as_source(open_subject(src, qkv_order, model, allow_zeros=allow_zeros), subject, loras, unpruned)
+        if comfy_root and subject.transformer is None:
+            raise H3QError(f"{dst} is not a transformer, the only component that --comfy-root checks. Leave it out.")
     except H3QError as error:
         if receipt:
             result.errors.append(str(error))
-            result.write(receipt)
+            write_receipt(receipt, result)
         raise
-    if receipt:
-        check_receipt_path(receipt, checkpoint.files + (source.files if source else []), force=force)
+    if receipt:  # opening may have led to more files, such as an mmproj
+        check_receipt_path(receipt, subject.files + (source.files if source else []), force=force)
 
-    findings, comparable = list(found.findings), source
-    names = Counter("gguf" if fmt.is_gguf else fmt.name for fmt in found.quantized.values())
-    result.format = format or next((name for name, _ in names.most_common()), "float")
-    if isinstance(checkpoint, Checkpoint):
-        findings += _check_structure(checkpoint, found, format, keep, result)
-        if isinstance(source, Checkpoint) and (mismatches := list(_check_same_model(checkpoint, source))):
-            findings, comparable = findings + mismatches, None
-    else:  # which layers of these are quantized varies from file to file
-        result.checks |= {"quantized_linear_count": len(found.quantized), "markers_present": True}
-        if format and format not in names:
-            findings.append(Finding("format", f"no layer is {format}"))
-    findings += check_values(checkpoint, found, comparable, pick_device(device) if execute else None, result, report)
-    result.quantized = file_entry(checkpoint, report, hashed=bool(receipt or sha256))
-    result.source = file_entry(source, report, hashed=bool(receipt)) if source else None
+    reporter = ConsoleReporter(progress)
+    findings = subject.inventory.findings + structure.check_structure(subject, format, keep, result)
+    mismatches = architecture_mismatches(subject, source) if source else []
+    compared = None if mismatches else source
+    findings += mismatches
+    checker = ValueChecker(subject, compared, pick_device(device) if execute else None, allow_zeros, result)
+    findings += checker.check_all(reporter)
+
+    result.quantized = file_entry(subject, reporter, hashed=bool(receipt or sha256))
+    if source:
+        result.source = file_entry(source, reporter, hashed=bool(receipt))
     if sha256 and sha256 != result.quantized["sha256"]:
         findings.append(Finding("sha256", f"is {result.quantized['sha256']}, not {sha256}"))
-    if isinstance(checkpoint, Checkpoint):
-        result.loads_in = {
-            host: answer + "; but it has the faults above" * bool(findings and answer.startswith("yes"))
-            for host, answer in compatibility(checkpoint, found).items()
-        }
-        note = (source if isinstance(source, Checkpoint) else checkpoint).qkv_note
-        result.warnings += [*structure.cautions(found), *filter(None, [note])]
-        if comfy_root:
-            python = Path(comfy_python).expanduser() if comfy_python else None
-            comfy = check_in_comfyui(checkpoint, Path(comfy_root).expanduser().resolve(), python)
-            result.checks |= {"detected_config": comfy.detected, "native_cpu_strict_load": comfy.load}
-            findings += comfy.findings
+    if subject.transformer:
+        result.loads_in = _loads_in(subject, has_faults=bool(findings))
+    if subject.transformer and comfy_root:
+        comfy = check_in_comfyui(subject.transformer, comfy_root, comfy_python)
+        result.checks |= {"detected_config": comfy.detected, "native_cpu_strict_load": comfy.load}
+        findings += comfy.findings
 
-    result.errors = [str(finding) for finding in findings]
-    skipped = {
-        "values against the source: row order, rotation, nibble order, swizzling, stale bytes (--src)": comparable,
+    result.errors = list(dict.fromkeys(map(str, findings)))
+    result.warnings += _notices(subject, source)
+    done = {
+        "values against the source: row order, rotation, nibble order, swizzling, stale bytes (--src)": compared,
+        "zero-filled holes (--allow-zeros)": not allow_zeros,
         "a known hash (--sha256)": sha256,
         "running the layers (--execute)": execute,
-        "loading in ComfyUI (--comfy-root)": comfy_root or not isinstance(checkpoint, Checkpoint),
+        "loading in ComfyUI (--comfy-root)": comfy_root or subject.transformer is None,
     }
-    result.not_checked = [what for what, done in skipped.items() if not done]
+    result.not_checked = [*_unmerged_loras(compared), *(check for check, was_done in done.items() if not was_done)]
     if receipt:
-        result.write(receipt)
+        write_receipt(receipt, result)
     return result
 
 
-def _kind(path: PathLike) -> str:
-    kind = identify(read_any_component(path).tensors)
-    return kind if kind in OTHER_COMPONENTS else TRANSFORMER
+def _check_options(format: str | None, qkv_order: str | None, *, needs_source: bool) -> None:
+    check_qkv_option(qkv_order)
+    if format not in (None, *COMFY_NAMES, "gguf"):
+        raise H3QError(f"'{format}' is not a format. Choose from {', '.join(COMFY_NAMES)}, gguf.")
+    if needs_source:
+        raise H3QError("--lora and --unpruned say what was merged into the source. Give --src too, or leave them out.")
 
 
-def _open(path: PathLike, kind: str, qkv_order: str | None, model: PathLike | None) -> tuple[Weights, TensorInventory]:
-    if kind == TRANSFORMER:
-        return (checkpoint := open_checkpoint(path, qkv_order, allow_zeros=True)), take_inventory(checkpoint)
-    from h3q.loading.any_component import open_component  # it imports diffusers, which takes seconds
-
-    part = open_component(locate(path), kind, Path(model).expanduser() if model else None)
-    return part, part.inventory
-
-
-def _open_source(src: PathLike, kind: str, qkv_order: str | None, model: PathLike | None) -> Weights:
-    if _kind(src) != kind:
-        raise H3QError(f"{src} is not the {kind}, so it can't be the source. Give --src the BF16 {kind}.")
-    source, found = _open(src, kind, qkv_order, model)
-    if any(layer.format for layer in found.sound(source.path).values()):
-        raise H3QError(f"{source.path} is quantized, so it can't be the source. Give --src the BF16 checkpoint.")
-    return source
+def _checked_hash(sha256: str | None) -> str | None:
+    if sha256 is None:
+        return None
+    sha256 = sha256.strip().lower()
+    if not re.fullmatch(r"[0-9a-f]{64}", sha256):
+        raise H3QError("--sha256 is not 64 hexadecimal digits. Copy the whole hash from the download page.")
+    return sha256
 
 
-def _check_structure(
-    checkpoint: Checkpoint, found: TensorInventory, format: str | None, keep: Sequence[str], result: Validation
-) -> Iterator[Finding]:
-    kept = {*checkpoint.record.kept, *matching(filter(BLOCK_LINEAR.fullmatch, checkpoint.architecture.linears()), keep)}
-    expected = structure.expected_quantized(checkpoint, found, kept) if result.format != "float" else set()
-    # Each GGUF converter chooses its own layers.
-    free = checkpoint.layout == "gguf" and format in (None, "gguf")
-    result.checks["quantized_linear_count"] = len(found.quantized if free else expected)
-    result.checks["markers_present"] = free or found.declarations.markers.keys() == expected
-    yield from structure.check_layer_set(found, None if free else expected, format)
-    yield from structure.check_config(checkpoint)
+def _optional_path(path: PathLike | None) -> Path | None:
+    return user_path(path) if path else None
 
 
-def _check_same_model(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[Finding]:
-    ours, theirs = vars(checkpoint.architecture), vars(source.architecture)
-    pruning = checkpoint.architecture.pruned and not source.architecture.pruned
-    for name in ours:
-        if ours[name] != theirs[name] and not (pruning and name in _PRUNED_FIELDS):
-            yield Finding(name, f"is {ours[name]}, but {theirs[name]} in the source; is {source.path} the right one?")
+def _lora_paths(loras: Sequence[LoraSpec]) -> list[PathLike]:
+    if isinstance(loras, str | os.PathLike):
+        return [loras]
+    return [spec[0] if isinstance(spec, tuple | list) else spec for spec in loras if spec]
+
+
+def _loads_in(subject: Subject, *, has_faults: bool) -> dict[str, str]:
+    assert subject.transformer is not None
+    answers = compatibility(subject.transformer, subject.inventory)
+    for program, answer in answers.items():
+        if has_faults and answer.startswith("yes"):
+            answers[program] = f"{answer}; but it has the faults above"
+    return answers
+
+
+def _notices(subject: Subject, source: Source | None) -> list[str]:
+    """Return what is odd about the files, or was assumed about them, without being a fault."""
+    notices: list[str | None] = []
+    for path, count in subject.container.trailing_bytes.items():
+        notices.append(f"{path} has {count:,} bytes after its last tensor, which the safetensors library refuses")
+    if subject.transformer:
+        notices += structure.cautions(subject.inventory)
+        notices.append(subject.transformer.unused_note)
+        # A comparison shows that the file's order is the source's, so only the source's is in doubt.
+        if source is None or not subject.transformer.qkv_order_assumed:
+            notices.append(subject.transformer.qkv_note)
+    if source and source.transformer:
+        notices.append(source.transformer.qkv_note)
+    return [notice for notice in notices if notice]
+
+
+def _unmerged_loras(source: Source | None) -> list[str]:
+    if source is None or not source.lacks_loras:
+        return []
+    return [f"the {len(source.incomparable)} tensors that were changed by {listing(source.lacks_loras)} (--lora)"]

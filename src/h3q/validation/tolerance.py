@@ -8,7 +8,8 @@ from torch import Tensor
 from h3q.checkpoint.inventory import Layer
 
 # Multiples of the expected error. Rounding in BF16 costs up to 1.15, and stochastic or learned rounding about 1.4.
-LAYER_LIMIT, ROW_LIMIT = 1.75, 3.0
+LAYER_LIMIT = 1.75
+ROW_LIMIT = 3.0
 
 _LARGEST_CODE = {"int8": 127, "w4a4": 7}
 # The relative error on Gaussian rows, and the coarsest step near zero as a share of the weight's largest value.
@@ -20,12 +21,17 @@ _FLOATING = {
     "w4a8": (0.08, 0.0),
     "w6a8": (0.025, 0.0),
 }
+_SMALLEST_FP8 = {"fp8": 2**-9, "fp8_e5m2": 2**-16}
 
 
 def expected_error(layer: Layer, rows: Tensor, largest: float) -> Tensor:
-    """The L2 error of each of the source's ``rows``, rotated as the layer is. ``largest`` is over the whole weight."""
+    """Return the L2 error of each of the source's ``rows``, rotated as the layer is.
+
+    ``largest`` is the largest magnitude in the whole weight.
+    """
     assert layer.format is not None
-    name, k, weight = layer.format.name, layer.shape[1], layer.tensors["weight"]
+    name = layer.format.name
+    k = layer.shape[1]
     noise = math.sqrt(k / 12)  # of k roundings to a step of one
     if name in _LARGEST_CODE:
         shared = layer.tensors["weight_scale"].count == 1
@@ -33,8 +39,13 @@ def expected_error(layer: Layer, rows: Tensor, largest: float) -> Tensor:
         return peak / _LARGEST_CODE[name] * noise
     if name in _FLOATING:
         relative, step = _FLOATING[name]
+        if name in _SMALLEST_FP8:  # a plain cast doesn't stretch the weight over the type's range
+            scale = float(layer.tensors["weight_scale"].load().max())
+            if scale == 1:
+                return rows.square().sum(1).sqrt() * relative + _SMALLEST_FP8[name] * noise
         return rows.square().sum(1).sqrt() * relative + largest * step * noise
     # A GGUF block spends about half a bit of each weight on scales, and its steps grow with the block's outliers.
+    weight = layer.tensors["weight"]
     bits = 8 * weight.nbytes / weight.count - 0.5
     peaks = rows.abs().unfold(1, min(k, 32), min(k, 32)).amax(2)
     return peaks.square().mean(1).sqrt() * math.exp2(1 - bits) * noise * 1.2

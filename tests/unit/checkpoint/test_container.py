@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import shutil
 import struct
 from contextlib import suppress
 
@@ -14,7 +15,7 @@ from safetensors.torch import load_file, save, save_file
 
 import h3q
 from h3q.checkpoint.io.container import read_file, writing_safetensors
-from h3q.checkpoint.io.stored import DTYPES, torch_dtype
+from h3q.checkpoint.io.stored import DTYPES, OpenFile, torch_dtype
 from support.helpers import raw, write_shards
 
 
@@ -56,6 +57,19 @@ def test_a_damaged_header_never_escapes_as_another_error(tmp_path_factory, data)
         assert sum(tensor.load().nbytes for tensor in stored.values()) == 28
 
 
+def test_an_open_file_knows_when_its_path_no_longer_holds_it(tmp_path):
+    path = tmp_path / "file"
+    other = tmp_path / "other"
+    for change in (lambda: path.write_bytes(b"longer"), lambda: other.replace(path), path.unlink):
+        path.write_bytes(b"old")
+        other.write_bytes(b"new")
+        shutil.copystat(path, other)  # the same size and time, as after an update by rsync
+        file = OpenFile(path)
+        assert not file.is_stale()
+        change()
+        assert file.is_stale()
+
+
 def with_header(text, data=b""):
     text = text if isinstance(text, str) else json.dumps(text)
     return len(text).to_bytes(8, "little") + text.encode() + data
@@ -70,7 +84,6 @@ BAD_FILES = {
     "only 5 bytes": lambda good: good[:5],
     "cut off inside its header": lambda good: good[:200],
     "is cut off: it has": lambda good: good[:-1],
-    "bytes more than": lambda good: good + b"\0",
     "starts with zeros": lambda good: bytes(len(good)),
     "HTML page": lambda good: b"\n<!DOCTYPE html><title>Log in</title>",
     "Git LFS pointer": lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",

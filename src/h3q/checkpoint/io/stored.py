@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import stat
 import sys
 import threading
 import weakref
@@ -20,8 +21,14 @@ if TYPE_CHECKING:
 
     from h3q.formats.layout import Shape
 
+MAX_RANK = 8
+MAX_COUNT = 2**48  # of a tensor's values or bytes
+_MOST_READ_BYTES = 2**30  # in one system call
+
 
 class Dtype(NamedTuple):
+    """One of safetensors' types."""
+
     torch_name: str
     size: int
 
@@ -48,6 +55,7 @@ DTYPES = {
 
 
 def torch_dtype(name: str) -> torch.dtype:
+    """Return PyTorch's dtype for one of safetensors' names."""
     import torch
 
     dtype: torch.dtype = getattr(torch, DTYPES[name].torch_name)
@@ -55,11 +63,25 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return safetensors' name for one of PyTorch's dtypes."""
     return next(name for name in DTYPES if torch_dtype(name) == dtype)
 
 
+def is_file(path: Path) -> bool:
+    """Return whether a path is a regular file. Unlike ``Path.is_file``, this never raises."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def is_folder(path: Path) -> bool:
+    """Return whether a path is a folder. Unlike ``Path.is_dir``, this never raises."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
 class Source(Protocol):
-    def read_into(self, offset: int, buffer: memoryview) -> None: ...
+    """Anything that holds bytes, such as a file."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill a buffer with the bytes from an offset on."""
 
 
 class OpenFile:
@@ -68,13 +90,14 @@ class OpenFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._absolute_path = path.absolute()
-        if not path.is_file():
-            cause = "is not a regular file" if path.exists() else "does not exist"
-            raise H3QError(f"{path} {cause}. Check the path.")
         try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise H3QError(f"{path} is not a regular file. Check the path.")
             self._file = path.open("rb")
+        except (FileNotFoundError, NotADirectoryError, UnicodeError):
+            raise H3QError(f"{path} does not exist. Check the path.") from None
         except OSError as error:
-            raise H3QError(f"{path} can't be opened: {error.strerror}. Check its permissions.") from error
+            raise H3QError(f"{path} can't be opened: {error.strerror}. Check the path and its permissions.") from error
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._opened_as = self._state()
@@ -93,9 +116,14 @@ class OpenFile:
             return True
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill a buffer with the bytes from an offset on, or raise an error if the file has changed."""
         try:
-            while len(buffer) and (count := self._read_some(offset, buffer)):
-                offset, buffer = offset + count, buffer[count:]
+            while len(buffer):
+                count = self._read_some(offset, buffer)
+                if not count:
+                    break
+                offset += count
+                buffer = buffer[count:]
         except OSError as error:
             raise H3QError(f"{self.path} can't be read: {error.strerror}. Check its disk.") from error
         if len(buffer) or self._state() != self._opened_as:
@@ -103,12 +131,13 @@ class OpenFile:
 
     def _read_some(self, offset: int, buffer: memoryview) -> int:
         if sys.platform != "win32":  # threads can read at once
-            return os.preadv(self._file.fileno(), [buffer[: 2**30]], offset)
+            return os.preadv(self._file.fileno(), [buffer[:_MOST_READ_BYTES]], offset)
         with self._lock:
             self._file.seek(offset)
             return self._file.readinto(buffer)
 
     def read(self, offset: int, size: int) -> bytes:
+        """Return up to ``size`` bytes from an offset on."""
         buffer = bytearray(min(size, self.size - offset))
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
@@ -129,6 +158,8 @@ class Memory:
 
 
 class Span(NamedTuple):
+    """A range of a source's bytes."""
+
     source: Source
     offset: int
     size: int
@@ -152,24 +183,30 @@ class Stored:
 
     @staticmethod
     def computed(dtype: str, shape: Shape, make: Callable[[], bytes]) -> Stored:
+        """Return a tensor whose bytes are made when first read, and then kept."""
         return Stored(dtype, shape, (Span(Memory(make), 0, Stored(dtype, shape).nbytes),))
 
     @staticmethod
     def stacked(parts: Sequence[Stored]) -> Stored:
-        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return Stored(parts[0].dtype, shape, tuple(span for part in parts for span in part.spans), parts[0].packing)
+        """Join tensors of one dtype along their first axis."""
+        first = parts[0]
+        shape = (sum(part.shape[0] for part in parts), *first.shape[1:])
+        spans = tuple(span for part in parts for span in part.spans)
+        return Stored(first.dtype, shape, spans, first.packing)
 
     @property
     def count(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        values, size = self.packing or (1, DTYPES[self.dtype].size)
-        return self.count // values * size
+        """The number of bytes."""
+        block = self.packing or Packing(1, DTYPES[self.dtype].size)
+        return self.count // block.values * block.size
 
     def portable(self) -> Stored:
-        """The same bytes in a dtype that every device can hold: 8-bit floats as bytes, GGUF as a row for each block."""
+        """Return the same bytes in a dtype that any device holds: FP8 as bytes, and GGUF as a row for each block."""
         if self.packing:
             return Stored("U8", (self.count // self.packing.values, self.packing.size), self.spans)
         return Stored("U8", self.shape, self.spans) if self.dtype.startswith("F8") else self
@@ -178,36 +215,44 @@ class Stored:
         return f"{self.dtype} {list(self.shape)}"
 
     def rows(self, start: int, stop: int) -> Stored:
-        row = self.nbytes // self.shape[0]
-        return Stored(self.dtype, (stop - start, *self.shape[1:]), self._cut(start * row, stop * row), self.packing)
+        """Return a range of the first axis. In a packed tensor, both ends must fall between blocks."""
+        first_byte = start * self.nbytes // self.shape[0]
+        end_byte = stop * self.nbytes // self.shape[0]
+        return Stored(self.dtype, (stop - start, *self.shape[1:]), self._cut(first_byte, end_byte), self.packing)
 
     def pieces(self, most_bytes: int = 2**25) -> Iterable[Stored]:
-        """Flat pieces of bounded size."""
-        size = DTYPES[self.dtype].size
+        """Yield the tensor as flat pieces of bounded size."""
+        itemsize = DTYPES[self.dtype].size
         for start in range(0, self.nbytes, most_bytes):
             stop = min(start + most_bytes, self.nbytes)
-            yield Stored(self.dtype, ((stop - start) // size,), self._cut(start, stop))
+            yield Stored(self.dtype, ((stop - start) // itemsize,), self._cut(start, stop))
 
     def _cut(self, start: int, stop: int) -> tuple[Span, ...]:
+        """Return the spans that hold a range of the tensor's bytes."""
         spans = []
+        position = 0
         for source, offset, size in self.spans:
-            low, high = max(start, 0), min(stop, size)
+            low = max(start - position, 0)
+            high = min(stop - position, size)
             if low < high:
                 spans.append(Span(source, offset + low, high - low))
-            start, stop = start - size, stop - size
+            position += size
         return tuple(spans)
 
     def read_into(self, buffer: memoryview) -> None:
+        """Fill a buffer with the tensor's bytes."""
         for source, offset, size in self.spans:
             source.read_into(offset, buffer[:size])
             buffer = buffer[size:]
 
     def read(self) -> bytearray:
+        """Return the tensor's bytes."""
         data = bytearray(self.nbytes)
         self.read_into(memoryview(data))
         return data
 
     def load(self, device: torch.device | str = "cpu") -> torch.Tensor:
+        """Read the tensor onto a device."""
         import torch
 
         tensor = torch.empty(self.shape, dtype=torch_dtype(self.dtype), device="cpu")
@@ -216,8 +261,16 @@ class Stored:
         return tensor.to(device)
 
 
+class Header(NamedTuple):
+    """What a file's header lists."""
+
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
+    data_start: int
+
+
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a tensor; a view of them if it is contiguous and on the CPU."""
+    """Return a tensor's bytes: a view of them if it is contiguous and on the CPU."""
     import torch
 
     return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
