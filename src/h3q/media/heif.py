@@ -1,4 +1,4 @@
-"""HEIC photos, and the colour tags of AVIF, which shares their container."""
+"""HEIC photos, and what Pillow leaves out of AVIF, which shares their container."""
 
 import re
 from pathlib import Path
@@ -13,6 +13,7 @@ from h3q.media.color import UNSPECIFIED, ColorTags, apply_icc_profile, flatten, 
 from h3q.media.container import opened
 from h3q.media.limits import check_shape
 from h3q.media.notices import Notices
+from h3q.media.render import EXACT_SCALING, WITHOUT_CURVE_TAGS, filter_graph
 
 _HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
 _AVIF_BRANDS = {b"avif", b"avis"}
@@ -87,3 +88,21 @@ def avif_color_tags(path: Path) -> ColorTags:
     with opened(path) as container:
         codec = container.streams.video[0].codec_context
         return ColorTags(codec.color_primaries, codec.color_trc)
+
+
+def avif_in_16_bits(path: Path, size: tuple[int, int]) -> NDArray[Any] | None:
+    """Return an AVIF file's RGB values as stored, since Pillow's 8 bits are too coarse for HDR.
+
+    A file of several parts, such as tiles or an alpha plane, gives None: only Pillow puts those together.
+    """
+    with opened(path) as container:
+        if len(container.streams.video) != 1:
+            return None
+        frame = next(container.decode(video=0), None)
+        if frame is None or (frame.width, frame.height) != size:
+            return None
+        graph = filter_graph(
+            frame, [("setparams", WITHOUT_CURVE_TAGS), ("scale", EXACT_SCALING), ("format", "rgb48le")]
+        )
+        graph.push(frame)
+        return np.asarray(graph.pull().to_ndarray())

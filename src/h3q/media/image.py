@@ -74,7 +74,9 @@ def as_displayed(file: Image.Image, tags: ColorTags, notices: Notices) -> Image.
     profile = file.info.get("icc_profile") if file.mode != "LAB" else None
     image = _in_plain_mode(file)
     if tags.is_hdr or (tags.needs_conversion and not profile):
-        pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+        pixels = heif.avif_in_16_bits(notices.path, file.size) if _is_still_avif(file) else None
+        if pixels is None:
+            pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
         image = to_sdr(pixels, tags, is_video=False)
     elif profile:
         image = apply_icc_profile(image, profile, notices)
@@ -90,6 +92,10 @@ def read_color_tags(path: Path, file_format: str | None) -> ColorTags:
     if file_format == "PNG":
         return _png_color_tags(path)
     return ColorTags()
+
+
+def _is_still_avif(file: Image.Image) -> bool:
+    return file.format == "AVIF" and not getattr(file, "is_animated", False)
 
 
 def _png_color_tags(path: Path) -> ColorTags:

@@ -16,6 +16,10 @@ from h3q.media.notices import Notices
 
 Size = tuple[int, int]  # width, height
 
+# Arguments of FFmpeg's setparams and scale filters. The scale filter refuses some primaries and transfer curves.
+WITHOUT_CURVE_TAGS = "color_primaries=unknown:color_trc=unknown"
+EXACT_SCALING = "flags=lanczos+accurate_rnd+full_chroma_int"
+
 # YUV matrices, by their code points in ITU-T H.273.
 _BT601 = 6
 _SUPPORTED_MATRICES = {BT709, 4, 5, _BT601, 7, BT2020}
@@ -110,7 +114,7 @@ class FrameRenderer:
 
     def _filters(self, frame: Any, final_size: Size) -> list[tuple[str, str]]:
         """Return the filters that give RGB values, with the frame's own primaries and transfer curve."""
-        tags = "color_primaries=unknown:color_trc=unknown"  # or the scale filter would refuse some of them
+        tags = WITHOUT_CURVE_TAGS
         if self._format.yuv_matrix is not None:
             tags += f":colorspace={self._format.yuv_matrix}"
         if self._format.is_full_range:
@@ -120,7 +124,7 @@ class FrameRenderer:
         if self._format.tags.needs_conversion:  # which takes 16 bits, and is slow on more pixels than will be kept
             width, height = final_size[::-1] if self._format.orientation.transposes else final_size
             size = f"w={min(width, frame.width)}:h={min(height, frame.height)}"
-            scaling = f"{size}:flags=lanczos+accurate_rnd+full_chroma_int"
+            scaling = f"{size}:{EXACT_SCALING}"
             pixel_format = "rgba64le" if self._format.has_alpha else "rgb48le"
         return [("setparams", tags), ("scale", scaling), ("format", pixel_format)]
 

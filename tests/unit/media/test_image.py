@@ -4,6 +4,7 @@ import random
 import struct
 import sys
 
+import av
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin, features
@@ -174,6 +175,15 @@ def test_avif_with_colour_tags(tmp_path, name):
     tagged = struct.pack(">4s2H", b"nclx", primaries, transfer)
     path.write_bytes(path.read_bytes().replace(struct.pack(">4s2H", b"nclx", 1, 13), tagged))
     assert_shows(path, COLORS, levels=8)  # 8 bits of PQ are coarse
+
+
+@needs_avif
+@pytest.mark.skipif("libsvtav1" not in av.codecs_available, reason="this PyAV has no AV1 encoder")
+def test_10_bit_hdr_avif_keeps_its_precision(tmp_path):
+    frame = media.yuv_frame(media.hdr_signal(LIGHT, 16).repeat(2, axis=0), 9, bits=10)
+    tags = {"colorspace": 9, "color_primaries": 9, "color_trc": 16, "color_range": 1}
+    path = media.write_video(tmp_path / "a.avif", [frame], "libsvtav1", "yuv420p10le", options={"crf": "1"}, **tags)
+    assert_shows(path, COLORS, levels=4)
 
 
 @pytest.mark.parametrize("name", TAGGED)

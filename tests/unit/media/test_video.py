@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 from av.stream import Disposition
-from PIL import Image
+from PIL import Image, features
 
 from h3q.errors import H3QError
 from h3q.media import render, video
@@ -215,6 +215,13 @@ def test_animations_keep_their_delays_and_are_laid_over_white(tmp_path, notices,
     assert levels_of(path) == [10] * 6 + [20] * 18 + [30] * 36
     assert ["over white" in notice for notice in notices()] == [True]
     assert (load(path).frames[:, :8, :8] == 255).all()
+
+
+@pytest.mark.skipif("avif" not in features.get_supported(), reason="this Pillow has no AVIF")
+def test_animated_avif(tmp_path):
+    first, second = map(Image.fromarray, greys(10, 200))
+    first.save(tmp_path / "a.avif", save_all=True, append_images=[second], duration=[500, 1500], speed=10)
+    assert levels_of(tmp_path / "a.avif") == pytest.approx([10] * 12 + [200] * 36, abs=1)
 
 
 def test_interlaced_video_has_no_combing(tmp_path):
