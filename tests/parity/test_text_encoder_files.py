@@ -243,6 +243,15 @@ def test_other_qwens_are_refused_as_what_they_are(miniature, tmp_path):
         open_text_encoder(save(miniature.weights, tmp_path / "c.safetensors"), None, torch.float32, vision=False)
 
 
+@pytest.mark.parametrize(
+    ("suffix", "name"), [("weight._data", "quanto"), ("weight.quant_state.bitsandbytes__nf4", "bitsandbytes NF4")]
+)
+def test_a_format_with_its_own_runtime_is_refused_by_name(miniature, suffix, name, tmp_path):
+    tensors = {key.replace("_proj.weight", f"_proj.{suffix}"): tensor for key, tensor in miniature.weights.items()}
+    with pytest.raises(h3q.H3QError, match=f"{name} format.*qwen3vl_32b"):
+        miniature.open(save(tensors, tmp_path / "a.safetensors"))
+
+
 def test_a_tensor_under_two_names_is_refused(miniature, tmp_path):
     path = save(miniature.weights | {"blk.3.attn_norm.weight": torch.ones(64)}, tmp_path / "a.safetensors")
     with pytest.raises(h3q.H3QError, match=r"a second copy of model\.layers\.3\.input_layernorm"):

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from h3q.arithmetic import ceil_div
-from h3q.formats.layout import Format, Shape
+from h3q.formats.layout import FP8_SCALE_BLOCK, Format, Shape
 from h3q.formats.tables import byte_levels, byte_values, unswizzle
 from h3q.kernels.activations import MIN_SCALE
 from h3q.kernels.elementwise import divided, row_batches
 from h3q.kernels.unpack import Packed
 
 LARGEST_E4M3 = 448
-BLOCK_SIDE = 128  # of the blocks that share a scale in transformers' FP8 checkpoints
 _MXFP8_GROUP = 32
 
 
@@ -40,6 +39,6 @@ def packed(tensors: Mapping[str, Tensor], fmt: Format, shape: Shape) -> Packed:
 
     scale = torch.atleast_2d(tensors["weight_scale"].float())
     if len(scale) not in (1, rows):
-        scale = scale.repeat_interleave(BLOCK_SIDE, dim=0)[:rows]
-    group = columns if scale.shape[1] == 1 else BLOCK_SIDE
+        scale = scale.repeat_interleave(FP8_SCALE_BLOCK, dim=0)[:rows]
+    group = columns if scale.shape[1] == 1 else FP8_SCALE_BLOCK
     return Packed(codes, levels, scale.expand(rows, -1), group, columns)

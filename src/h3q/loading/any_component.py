@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from h3q.checkpoint.io.stored import is_file
 from h3q.checkpoint.kinds import AUDIO, TEXT, VIDEO
 from h3q.loading.text_encoder import open_text_encoder
 from h3q.loading.vae import open_audio_vae, open_video_vae
@@ -17,13 +18,10 @@ def open_component(path: Path, kind: str, model: Path | None = None) -> Componen
     """Open a component at the sizes given in its own folder, or in the folder ``model``, or else the released ones."""
     settings = _settings_folder(path, kind, model)
     if kind == TEXT:
-        component = open_text_encoder(path, settings, torch.bfloat16, vision=None)
-    elif kind == VIDEO:
-        component = open_video_vae(path, settings, torch.device("cpu"))
-    else:
-        component = open_audio_vae(path, settings)
-    component.config_files = []  # the validator hashes ``files``, and a published hash covers only the weights
-    return component
+        return open_text_encoder(path, settings, torch.bfloat16, vision=None)
+    if kind == VIDEO:
+        return open_video_vae(path, settings, torch.device("cpu"))
+    return open_audio_vae(path, settings)
 
 
 def _settings_folder(path: Path, kind: str, model: Path | None) -> Path | None:
@@ -32,4 +30,4 @@ def _settings_folder(path: Path, kind: str, model: Path | None) -> Path | None:
         folders.append(path.parent)
     if model:
         folders += [model / pipeline / name for pipeline in _PIPELINE_FOLDERS for name in _SUBFOLDERS[kind]]
-    return next((folder for folder in folders if (folder / "config.json").is_file()), None)
+    return next((folder for folder in folders if is_file(folder / "config.json")), None)

@@ -2,30 +2,27 @@
 
 import math
 import re
-import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
-from h3q.arithmetic import ceil_div
 from h3q.checkpoint import kinds
 from h3q.checkpoint.inventory import TensorInventory, inventory_of_tensors
 from h3q.checkpoint.io.container import Container
 from h3q.checkpoint.io.stored import Stored
-from h3q.checkpoint.layouts.derived import FP8_DTYPES, as_float
-from h3q.checkpoint.quant_metadata import QuantMetadata, read_quant_metadata
+from h3q.checkpoint.layouts.derived import as_float
+from h3q.checkpoint.quant_metadata import QuantMetadata, declare_unmarked_fp8, read_quant_metadata
 from h3q.errors import H3QError
-from h3q.formats.fp8 import BLOCK_SIDE
-from h3q.formats.layout import COMFY_NAMES, FLOATS, Shape
+from h3q.formats.layout import Shape
 
 REMEDIES = {
     kinds.TEXT: "Use Qwen3-VL-32B, such as qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors.",
     kinds.VIDEO: "Use a file such as minimax_h3_video_vae_fp16.safetensors.",
     kinds.AUDIO: "Use a file such as minimax_h3_audio_vae_fp32.safetensors.",
 }
-_UNIT_SCALE = Stored.computed("F32", (), lambda: struct.pack("<f", 1.0))
+_SHARD_NAME = re.compile(r"-\d+-of-(\d{1,6})\.(safetensors|gguf)$")
 
 
 @dataclass
@@ -61,7 +58,8 @@ class ComponentFile:
     @staticmethod
     def find(path: Path, container: Container, kind: str) -> "ComponentFile":
         """Find a component in a file, or refuse the file by the name of what it does hold."""
-        if re.search(r"-\d+-of-\d+\.(safetensors|gguf)$", path.name) and not re.search(r"-of-0*1\.", path.name):
+        shard = _SHARD_NAME.search(path.name)
+        if shard and int(shard[1]) > 1:
             raise H3QError(f"{path} is one shard of several. Give the folder with their index, or a single file.")
         prefixes = kinds.component_prefixes(container.tensors)
         if kind in prefixes:
@@ -70,7 +68,8 @@ class ComponentFile:
         remedy = REMEDIES[kind]
         if (found, kind) == (kinds.VISION_TOWER, kinds.TEXT):
             remedy = "Give it as --llm-vision, and the language model as --llm."
-        raise H3QError(f"{path} holds {f'the {found}' if found else 'something else'}, not H3's {kind}. {remedy}")
+        contents = f"the {found}" if found else "something else"
+        raise H3QError(f"{path} holds {contents}, not H3's {kind}. {remedy}")
 
     def own_name(self, name: str) -> str | None:
         """Return a name without the component's prefix, or None if it belongs to something else in the file."""
@@ -115,13 +114,8 @@ def take_component_inventory(declared: QuantMetadata, expected: ExpectedShapes) 
     for name in expected.others.keys() & tensors.keys():
         tensors[name] = as_float(tensors[name])
 
-    scales = _declare_plain_fp8(declared, expected.linears)
-    inventory = inventory_of_tensors(declared, expected.linears, expected.others)
-    for name, scale in scales.items():
-        tensors[f"{name}.weight_scale"] = scale
-        if name in inventory.layers:
-            inventory.layers[name].tensors["weight_scale"] = scale
-    return inventory
+    declare_unmarked_fp8(declared, expected.linears)
+    return inventory_of_tensors(declared, expected.linears, expected.others)
 
 
 def _is_folded(stored: Shape, wanted: Shape) -> bool:
@@ -130,34 +124,3 @@ def _is_folded(stored: Shape, wanted: Shape) -> bool:
         return False
     merged = len(wanted) - len(stored) + 1
     return stored == (math.prod(wanted[:merged]), *wanted[merged:])
-
-
-def _declare_plain_fp8(declared: QuantMetadata, linears: Mapping[str, Shape]) -> dict[str, Stored]:
-    """Declare the FP8 weights that have no ComfyUI marker, and return the scales of those that have one, by layer.
-
-    Such a weight is either a plain cast, or in transformers' form, with a scale for the weight, each row or each block.
-    A marker only allows one scale, so the inventory is shown a scale of 1 in their place.
-    """
-    uses_markers = bool(declared.markers)
-    scales = {}
-    for layer, shape in linears.items():
-        weight = declared.tensors.get(f"{layer}.weight")
-        if weight is None or weight.dtype not in FP8_DTYPES or layer in declared.markers:
-            continue
-        names = [f"{layer}.{suffix}" for suffix in ("weight_scale", "weight_scale_inv", "scale_weight")]
-        names = [name for name in names if name in declared.tensors]
-        if names:
-            # Among marked layers, this one has lost its marker, and ComfyUI would ignore its scale.
-            if uses_markers or len(names) > 1 or not _is_fp8_scale(declared.tensors[names[0]], shape):
-                continue
-            scales[layer] = declared.tensors.pop(names[0])
-        format_name = "fp8" if weight.dtype == "F8_E4M3" else "fp8_e5m2"
-        declared.markers[layer] = {"format": COMFY_NAMES[format_name], "full_precision_matrix_mult": True}
-        declared.tensors[f"{layer}.weight_scale"] = _UNIT_SCALE
-    return scales
-
-
-def _is_fp8_scale(scale: Stored, weight_shape: Shape) -> bool:
-    rows, columns = weight_shape
-    blocks = (ceil_div(rows, BLOCK_SIDE), ceil_div(columns, BLOCK_SIDE))
-    return scale.dtype in FLOATS and scale.shape in ((), (1,), (1, 1), (rows, 1), blocks)

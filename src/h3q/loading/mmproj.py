@@ -7,6 +7,7 @@ from pathlib import Path
 
 from h3q.checkpoint import kinds
 from h3q.checkpoint.io.container import Container, read_container
+from h3q.checkpoint.io.stored import is_folder
 from h3q.checkpoint.layouts.text_encoder import VISION, as_comfyui, short_name
 from h3q.errors import H3QError, listing, printable
 
@@ -61,7 +62,7 @@ def find_mmproj(encoder: Path, width: int) -> Container:
 
 
 def _mmproj_files(encoder: Path) -> list[Path]:
-    folder = encoder if encoder.is_dir() else encoder.parent
+    folder = encoder if is_folder(encoder) else encoder.parent
     try:
         paths = sorted(folder.iterdir())
     except OSError:

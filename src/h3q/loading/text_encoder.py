@@ -129,7 +129,8 @@ def _read_weights(path: Path, width: int, vision: bool | None, mmproj: Path | No
     if tower is None:
         return container, declared
     _add_tower(declared, tower)
-    return replace(container, files=container.files + tower.files), declared
+    both = replace(container, files=container.files + tower.files, open_files=container.open_files + tower.open_files)
+    return both, declared
 
 
 def _add_tower(declared: QuantMetadata, tower: Container) -> None:

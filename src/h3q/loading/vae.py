@@ -12,7 +12,7 @@ from diffusers import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Audio
 
 from h3q.checkpoint.inventory import Layer, TensorInventory
 from h3q.checkpoint.io.container import Container, read_container
-from h3q.checkpoint.io.stored import Stored
+from h3q.checkpoint.io.stored import Stored, is_folder
 from h3q.checkpoint.kinds import AUDIO, VIDEO
 from h3q.checkpoint.layouts import vae as vae_layout
 from h3q.checkpoint.layouts.component_rows import select_rows, swap_halves
@@ -49,7 +49,7 @@ def open_video_vae(path: Path, settings: Path | None, device: torch.device, *, a
     tensors = file.tensors(vae_layout.video_name)
     tensors.pop(vae_layout.TRAINING_ONLY, None)
     entries = config.entries | _take_statistics(path, tensors, config.entries, VIDEO_STATISTICS)
-    if not path.is_dir():
+    if not is_folder(path):
         entries["decoder_num_layers"] = _decoder_depth(path, tensors, entries)
     model = _empty_vae(path, AutoencoderKLMiniMaxH3, entries)
     expected = ExpectedShapes.of(model)

@@ -5,6 +5,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from h3q.checkpoint.io.container import read_json
+from h3q.checkpoint.io.stored import is_file, is_folder
 from h3q.checkpoint.layouts.vae import STATISTICS
 from h3q.errors import H3QError
 from h3q.loading.empty_model import folder_config, reading
@@ -72,7 +73,7 @@ def read_vae_config(folder: Path | None) -> VaeConfig:
 
 def vae_weights_path(path: Path) -> Path:
     """Return where a VAE's weights are. That is ``path`` itself, unless it is a MiniMax folder that names a file."""
-    stated = folder_config(path) if path.is_dir() else {}
+    stated = folder_config(path) if is_folder(path) else {}
     if "source_safetensors_path" not in stated:
         return path
     source = _inside(path, stated.get("source_path", "."))
@@ -87,7 +88,7 @@ def _minimax_video_config(outer_file: Path, source_file: Path) -> VaeConfig:
     entries = _translated(source, _VIDEO_KEYS) | _translated(source["vit_decoder_kwargs"], _DECODER_KEYS)
     entries["block_out_channels"] = [int(source["ch"]) * int(multiple) for multiple in source["ch_mult"]]
 
-    outer = read_json(outer_file) if outer_file.exists() else {}
+    outer = read_json(outer_file) if is_file(outer_file) else {}
     if "source_path" not in outer:
         return VaeConfig(entries, [source_file])
     entries |= _translated(outer, _OUTER_VIDEO_KEYS) | _statistics(outer)

@@ -12,7 +12,7 @@ from h3q.checkpoint.io.stored import Stored
 from h3q.checkpoint.layer import Layer
 from h3q.checkpoint.layouts.derived import as_float, concatenated, derived
 from h3q.formats import codec
-from h3q.formats.fp8 import BLOCK_SIDE
+from h3q.formats.layout import FP8_SCALE_BLOCK
 from h3q.formats.tables import TILE_ROWS, swizzle, unswizzle
 
 _SWIZZLED_FORMATS = ("nvfp4", "mxfp8")
@@ -79,7 +79,8 @@ def _select(layer: Layer, suffix: str, ranges: Sequence[range]) -> Stored:
         shape = (round_up(len(rows), TILE_ROWS), tensor.shape[1])
         return derived(tensor.dtype, shape, partial(_select_swizzled, tensor, rows))
     if tensor.shape[0] < layer.shape[0]:  # an FP8 scale for each square block
-        ranges = [range(row // BLOCK_SIDE, row // BLOCK_SIDE + 1) for selected in ranges for row in selected]
+        blocks = [row // FP8_SCALE_BLOCK for selected in ranges for row in selected]
+        ranges = [range(block, block + 1) for block in blocks]
     return Stored.stacked([tensor.rows(selected.start, selected.stop) for selected in ranges])
 
 

@@ -11,12 +11,10 @@ from typing import TYPE_CHECKING
 
 from h3q.arithmetic import ceil_div
 from h3q.checkpoint.io.stored import DTYPES, Span, Stored, bytes_of
-from h3q.formats.layout import Shape
+from h3q.formats.layout import FP8_FORMATS, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def as_float(tensor: Stored) -> Stored:
 
     if tensor.packing:
         return _from_ranges("F32", tensor.shape, decode_blocks)
-    if tensor.dtype in FP8_DTYPES:
+    if tensor.dtype in FP8_FORMATS:
         return _from_ranges("F32", tensor.shape, widen)
     return tensor
 
