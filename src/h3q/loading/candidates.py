@@ -2,15 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from h3q.checkpoint.architecture import BLOCK_LINEAR
 from h3q.checkpoint.inventory import validated_layers
-from h3q.checkpoint.io.container import MAX_JSON_BYTES, Container, read_file
-from h3q.checkpoint.kinds import AUDIO, TEXT, TRANSFORMER, VIDEO, identify
+from h3q.checkpoint.io.container import MAX_JSON_BYTES, read_file
+from h3q.checkpoint.io.stored import Stored
+from h3q.checkpoint.kinds import AUDIO, TEXT, TRANSFORMER, VIDEO, component_prefixes, owner_of
 from h3q.checkpoint.layouts.text_encoder import LAYERS
 from h3q.checkpoint.published import PUBLISHED_FILES, match_published
 from h3q.checkpoint.source import open_checkpoint
@@ -29,7 +30,7 @@ _H3_NAME = re.compile(r"minimax|(?<![a-z0-9])h3(?![0-9])", re.IGNORECASE)
 _IMAGE_VAE_NAME = re.compile(r"(?<![a-z])(image|img|t1)(?![a-z0-9])|imagevae", re.IGNORECASE)
 _VISION_MODEL_NAME = re.compile(r"vl|minimax|h3", re.IGNORECASE)
 _PLAIN_QWEN_NAME = re.compile(r"qwen[-_ ]?3[-_ ]?32b", re.IGNORECASE)
-_LANGUAGE_LAYER = re.compile(r"(?:model\.(?:language_model\.)?layers|blk)\.(\d{1,9})\.")
+_LANGUAGE_LAYER = re.compile(r"(?<!\bv\.)\b(?:layers|blk)\.(\d{1,9})\.")
 _FP8_BITS = 6.0  # FP8's error lies between those of 5-bit and 6-bit block formats
 _PUBLISHED_NAMES = {file.name for file in PUBLISHED_FILES}
 
@@ -41,7 +42,6 @@ class Candidate:
     path: Path
     rank: tuple[float, ...] = ()  # lower is better
     variant: str | None = None  # a transformer's, if it is known
-    has_vision: bool = False  # whether a text encoder holds its vision tower
     problem: str | None = None  # why it can't be used
 
 
@@ -71,14 +71,16 @@ def _examine(path: Path, state: tuple[int, ...], kind: str) -> Candidate | None:
                 return None
             looks_like_h3 = looks_like_h3 or kind != TEXT
         file = read_file(path)
-        if not re.search(_SIGNS[kind], "\n".join(file.tensors)) or identify(file.tensors) != kind:
+        prefixes = component_prefixes(file.tensors)
+        if kind not in prefixes:
             return None
         looks_like_h3 = True
         if kind == TRANSFORMER:
             return _transformer(path)
+        tensors = {name: tensor for name, tensor in file.tensors.items() if owner_of(name, prefixes) == kind}
         if kind == TEXT:
-            return _text_encoder(path, file)
-        return _vae(path, file, kind)
+            return _text_encoder(path, tensors, file.metadata)
+        return _vae(path, tensors, kind)
     except Exception as error:  # no file, however odd, may stop the search
         problem = str(error) if isinstance(error, H3QError) else f"{path} can't be read ({one_line(error)})."
         return Candidate(path, problem=problem) if looks_like_h3 else None
@@ -117,34 +119,32 @@ def _transformer(path: Path) -> Candidate:
     is_few_step = architecture.gate_compress or architecture.pdd_steps > 1
     is_int8 = formats == {"int8"}
     precision = 0.0 if is_int8 else round(bits, 1)
-    rank = (is_few_step, _familiarity(path), not is_int8, -precision, _weight_bytes(checkpoint.container))
+    rank = (is_few_step, _familiarity(path), not is_int8, -precision, _weight_bytes(checkpoint.tensors))
     return Candidate(path, rank, variant=variant_of(checkpoint))
 
 
-def _text_encoder(path: Path, file: Container) -> Candidate | None:
+def _text_encoder(path: Path, tensors: Mapping[str, Stored], metadata: Mapping[str, str]) -> Candidate | None:
     """Rank published files first, then those known to be Qwen3-VL, then the most exact."""
-    if any("pre_feedforward" in name or "post_ffw_norm" in name for name in file.tensors):
-        return None  # Gemma
-    has_vision = any("visual." in name for name in file.tensors)
-    architecture = file.metadata.get("general.architecture", "")
+    has_vision = any("visual." in name for name in tensors)
+    architecture = metadata.get("general.architecture", "")
     is_vision_model = has_vision or _VISION_MODEL_NAME.search(f"{path.name} {architecture}") is not None
     if not is_vision_model and (architecture == "qwen3" or _PLAIN_QWEN_NAME.search(path.name)):
         return None  # Qwen3-32B has the same shapes as Qwen3-VL-32B's language model, but other weights
     layer_bytes = 0
-    for name, tensor in file.tensors.items():
-        layer = _LANGUAGE_LAYER.match(name)
+    for name, tensor in tensors.items():
+        layer = _LANGUAGE_LAYER.search(name)
         if layer and int(layer[1]) < LAYERS:
             layer_bytes += tensor.nbytes
-    return Candidate(path, (_familiarity(path), not is_vision_model, -layer_bytes), has_vision=has_vision)
+    return Candidate(path, (_familiarity(path), not is_vision_model, -layer_bytes))
 
 
-def _vae(path: Path, file: Container, kind: str) -> Candidate:
+def _vae(path: Path, tensors: Mapping[str, Stored], kind: str) -> Candidate:
     """Rank published files first, then those named for video, then the most exact."""
     named_for_video = "video" in path.name.lower()
     if kind == VIDEO and _IMAGE_VAE_NAME.search(path.stem) and not named_for_video:
         return Candidate(path, problem=f"{path} is named as a VAE for single images, which would harm a video.")
-    return Candidate(path, (_familiarity(path), kind == VIDEO and not named_for_video, -_weight_bytes(file)))
+    return Candidate(path, (_familiarity(path), kind == VIDEO and not named_for_video, -_weight_bytes(tensors)))
 
 
-def _weight_bytes(file: Container) -> int:
-    return sum(tensor.nbytes for tensor in file.tensors.values())
+def _weight_bytes(tensors: Mapping[str, Stored]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())

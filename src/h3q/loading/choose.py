@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
 from functools import lru_cache
 from pathlib import Path
 
@@ -45,7 +44,6 @@ class Choice:
     """What a search found. A kind with no usable file is left out."""
 
     paths: dict[str, Path] = field(default_factory=dict)
-    mmproj: Path | None = None  # the chosen text encoder's vision tower, if that is a file of its own
     other_variant: Path | None = None  # the best transformer for the other task, if there is none for this one
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # why better-ranked files were passed over
@@ -58,7 +56,6 @@ class _Trial:
     path: Path
     widths: Widths = field(default_factory=dict)
     problem: str | None = None
-    mmproj: Path | None = None
 
 
 @dataclass
@@ -136,9 +133,6 @@ class Search:
         """Record a choice, and name the files that only their place in the folder put behind it."""
         choice.paths[kind] = trial.path
         choice.notes.append(f"{kind}: {trial.path}")
-        if trial.mmproj:
-            choice.mmproj = trial.mmproj
-            choice.notes.append(f"vision tower: {trial.mmproj}")
         candidates = self._candidates[kind]
         place = [candidate.path for candidate in candidates].index(trial.path)
         chosen = candidates[place]
@@ -156,33 +150,23 @@ class Search:
             if candidate.problem:
                 problems.append(candidate.problem)
                 continue
-            failures = []
-            for mmproj in self._vision_towers(kind, candidate):
-                trial = self._try(kind, candidate.path, mmproj)
-                if trial.problem is None:
-                    yield trial
-                    break
-                failures.append(trial.problem)
+            trial = self._try(kind, candidate.path)
+            if trial.problem:
+                problems.append(trial.problem)
             else:
-                problems.append(failures[0])
+                yield trial
 
-    def _vision_towers(self, kind: str, candidate: Candidate) -> list[Path | None]:
-        """Return the mmproj files to try: the one named, or else those beside the encoder, the likest name first."""
-        if kind != TEXT or self.task == "t2va" or candidate.has_vision:
-            return [None]
-        if self.config.llm_vision:
-            return [self.config.llm_vision]
-        beside = sorted(path for path in candidate.path.parent.glob("*.gguf") if "mmproj" in path.name.lower())
-        beside.sort(key=lambda path: -SequenceMatcher(None, path.name.lower(), candidate.path.name.lower()).ratio())
-        return [*beside] or [None]
-
-    def _try(self, kind: str, path: Path, mmproj: Path | None = None) -> _Trial:
+    def _try(self, kind: str, path: Path) -> _Trial:
         settings = path if path.is_dir() else self.settings.get(kind)
-        config_file = settings / "config.json" if settings else None
-        states = tuple(file_state(file) for file in (path, mmproj, config_file) if file)
         needs_vision = kind == TEXT and self.task != "t2va"
+        inputs = [path]
+        if settings:
+            inputs.append(settings / "config.json")
+        if needs_vision:
+            inputs.append(self.config.llm_vision or path.parent)  # an mmproj file may be put beside the encoder
+        states = tuple(map(file_state, inputs))
         look_for_holes = len(self._candidates.get(kind, [])) > 1  # otherwise loading finds them soon enough
-        return _open_once(kind, path, settings, mmproj, needs_vision, look_for_holes, self.config, states)
+        return _open_once(kind, path, settings, needs_vision, look_for_holes, self.config, states)
 
 
 @lru_cache(maxsize=256)
@@ -190,7 +174,6 @@ def _open_once(
     kind: str,
     path: Path,
     settings: Path | None,
-    mmproj: Path | None,
     needs_vision: bool,
     look_for_holes: bool,
     config: ModelConfig,
@@ -203,14 +186,14 @@ def _open_once(
             layers = validated_layers(checkpoint)
             widths = transformer_widths(checkpoint.architecture)
         else:
-            component = _open_component(kind, path, settings, mmproj, needs_vision).checked(config.allow_zeros)
-            layers = component.inventory.layers
+            component = _open_component(kind, path, settings, config.llm_vision, needs_vision)
+            layers = component.checked(config.allow_zeros).inventory.layers
             widths = {kind: component_width(component, kind)}
         if look_for_holes and not config.allow_zeros:
             _read_samples(layers)
     except H3QError as error:
         return _Trial(path, problem=str(error))
-    return _Trial(path, widths, mmproj=mmproj)
+    return _Trial(path, widths)
 
 
 def _open_component(kind: str, path: Path, settings: Path | None, mmproj: Path | None, needs_vision: bool) -> Component:

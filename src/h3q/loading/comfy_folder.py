@@ -17,10 +17,10 @@ from h3q.errors import H3QError, one_line
 
 EMBEDDINGS = "embeddings"
 FOLDER_NAMES = {
-    TRANSFORMER: ("diffusion_models", "unet"),
-    TEXT: ("text_encoders", "clip"),
-    VIDEO: ("vae",),
-    AUDIO: ("vae",),
+    TRANSFORMER: ("diffusion_models", "unet", "checkpoints"),  # a file in checkpoints may hold every component
+    TEXT: ("text_encoders", "clip", "checkpoints"),
+    VIDEO: ("vae", "checkpoints"),
+    AUDIO: ("vae", "checkpoints"),
     EMBEDDINGS: ("embeddings",),
 }
 MAX_DEPTH = 16  # of subfolders under one model folder

@@ -42,6 +42,7 @@ def open_components(
 ) -> Components:
     """Open everything that a task needs, and check that it fits together."""
     checkpoint = open_transformer(found, config, task)
+    check_task(checkpoint, task)
     text_encoder = open_encoder(found, config, task, dtype)
     video_vae, audio_vae = open_vaes(found, config, device)
     components = Components(checkpoint, text_encoder, video_vae, audio_vae, open_text_tokenizer(found, text_encoder))
@@ -50,15 +51,13 @@ def open_components(
 
 
 def open_transformer(found: ModelPaths, config: ModelConfig, task: str) -> Checkpoint:
-    """Open the transformer's checkpoint, and warn if its weights are for another task."""
+    """Open the transformer's checkpoint. It is the same for any task, so ``check_task`` follows at each request."""
     path = found.paths[TRANSFORMER]
     if found.awaits_default(TRANSFORMER):
         return pruned_int8_stand_in(path)
     if TRANSFORMER in found.downloads:
         return float_stand_in(path)
-    checkpoint = open_checkpoint(path, config.qkv_order, allow_zeros=config.allow_zeros)
-    check_task(checkpoint, task)
-    return checkpoint
+    return open_checkpoint(path, config.qkv_order, allow_zeros=config.allow_zeros)
 
 
 def check_task(checkpoint: Checkpoint, task: str) -> None:
@@ -76,14 +75,13 @@ def check_task(checkpoint: Checkpoint, task: str) -> None:
 
 def open_encoder(found: ModelPaths, config: ModelConfig, task: str, dtype: torch.dtype) -> Component:
     """Open the text encoder, with its vision tower unless the task has only text."""
-    needs_vision = task != "t2va"
     encoder = open_text_encoder(
         found.paths[TEXT],
         found.settings[TEXT],
         dtype,
-        vision=needs_vision,
+        vision=task != "t2va",
         absent=TEXT in found.downloads,
-        mmproj=found.llm_vision if needs_vision else None,
+        mmproj=found.llm_vision,
         stand_in_format=_DEFAULT_ENCODER_FORMAT if found.awaits_default(TEXT) else None,
     )
     return encoder.checked(config.allow_zeros)

@@ -35,7 +35,7 @@ class ModelPaths:
     downloads: dict[str, int]  # bytes that are still on the hub
     notes: list[str]  # what was chosen and why, for the user
     embedding_folders: list[Path] = field(default_factory=list)  # ComfyUI's, for ``embedding:NAME`` in a prompt
-    llm_vision: Path | None = None  # the text encoder's vision tower, if that is a file of its own
+    llm_vision: Path | None = None  # the file that was named for the text encoder's vision tower
     missing: dict[str, list[HubFile]] = field(default_factory=dict)  # the files behind ``downloads``
 
     def awaits_default(self, kind: str) -> bool:
@@ -87,7 +87,6 @@ class _Locator:
         self.paths: dict[str, Path] = {}
         self.settings = {kind: self._settings_folder(kind) for kind in kinds}
         self.missing: dict[str, list[HubFile]] = {}
-        self.llm_vision = config.llm_vision
         self.other_variant: Path | None = None  # a transformer for the other task, as a last resort
         self.comfy_folders: list[ComfyFolder] = []
         self.notes: list[str] = []
@@ -135,8 +134,6 @@ class _Locator:
         choice = Search(comfy, self.config, self.task, self.settings, dict(self.paths)).choose(self._lacking())
         self.comfy_folders.append(comfy)
         self.paths |= choice.paths
-        if TEXT in choice.paths:
-            self.llm_vision = choice.mmproj
         self.other_variant = self.other_variant or choice.other_variant
         self.notes += comfy.notes + choice.notes
         self.problems += choice.problems
@@ -231,7 +228,7 @@ class _Locator:
             downloads=downloads,
             notes=list(dict.fromkeys(notes)),
             embedding_folders=[folder for comfy in self.comfy_folders for folder in comfy.folders(EMBEDDINGS)],
-            llm_vision=self.llm_vision,
+            llm_vision=self.config.llm_vision,
             missing=self.missing,
         )
 

@@ -17,7 +17,7 @@ from h3q.config import ModelConfig
 from h3q.errors import H3QError
 from h3q.loading import candidates, comfy_folder
 from h3q.loading.comfy_folder import open_comfy_folder
-from h3q.loading.components import open_transformer
+from h3q.loading.components import check_task, open_transformer
 from h3q.loading.paths import EVERYTHING, TOKENIZER, locate_components
 from support.helpers import edited, is_block_weight
 from support.mock_hub import serving_hub
@@ -218,6 +218,20 @@ def test_a_text_encoder_without_vision_serves_only_text(models, model_folder):
     assert "vision tower" in found.notes[0]
 
 
+def test_an_all_in_one_checkpoint_gives_every_component(models, model_folder, int8_file):
+    files = {
+        "model.diffusion_model.": int8_file,
+        "text_encoders.qwen3vl_32b.transformer.": model_folder / "text_encoder" / "model.safetensors",
+        "vae.": model_folder / "vae" / WEIGHTS,
+        "audio_vae.": model_folder / "audio_vae" / WEIGHTS,
+    }
+    whole = models / "checkpoints" / "h3.safetensors"
+    whole.parent.mkdir()
+    save_file({prefix + name: t for prefix, file in files.items() for name, t in load_file(file).items()}, whole)
+    found = locate_components(ModelConfig(model_folder, comfy_models=models), (TRANSFORMER, TEXT, VIDEO, AUDIO), "t2va")
+    assert set(found.paths.values()) == {whole}, found.notes
+
+
 def test_the_image_vae_is_never_taken_and_a_tie_is_reported(models, model_folder):
     source = model_folder / "vae" / WEIGHTS
     put(source, models / "vae" / "minimax_h3_t1_image_vae_step1597.safetensors")
@@ -301,7 +315,8 @@ def test_a_published_time_curve_outranks_a_misleading_name(models, int8_file, ca
     assert chosen(task="ref2va", comfy_models=models) == ref2va
     config = ModelConfig(diffusion_model=fl2va)
     found = locate_components(config, (TRANSFORMER,), "ref2va")
-    assert open_transformer(found, config, "ref2va").path == fl2va
+    assert found.paths[TRANSFORMER] == fl2va
+    check_task(open_transformer(found, config, "ref2va"), "ref2va")
     assert "looks like FL2VA weights, but this request needs Ref2VA" in caplog.text
 
 
@@ -319,7 +334,8 @@ def test_weights_for_the_other_task_are_the_last_resort(models, model_folder, in
 def test_a_named_model_folder_gives_the_weights_for_the_task(model_folder, caplog):
     assert chosen(task="ref2va", diffusion_model=model_folder) == model_folder / "transformer_ref"
     config = ModelConfig(diffusion_model=model_folder / "transformer")
-    open_transformer(locate_components(config, (TRANSFORMER,), "ref2va"), config, "ref2va")
+    found = locate_components(config, (TRANSFORMER,), "ref2va")
+    check_task(open_transformer(found, config, "ref2va"), "ref2va")
     assert "needs Ref2VA" in caplog.text
 
 
