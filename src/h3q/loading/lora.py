@@ -91,7 +91,7 @@ def _requantized(weight: Tensor, rotation: int) -> Tensors:
     """Return the INT8 tensors of a weight that was quantized before."""
     codes = torch.empty_like(weight, dtype=torch.int8)
     scale = weight.new_empty((len(weight), 1))
-    for rows in row_chunks(weight.shape):
+    for rows in row_chunks(weight.shape, weight.device):
         rotated = rotate(weight[rows], rotation)
         scale[rows] = (rotated.abs().amax(1, keepdim=True) / _REQUANTIZED_LARGEST_CODE).clamp(min=MIN_SCALE)
         codes[rows] = (rotated / scale[rows]).round()

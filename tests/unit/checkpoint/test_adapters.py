@@ -83,6 +83,12 @@ def test_every_kind_in_every_row_order(base, model, write, monkeypatch, kind):
     assert_same(merged_tensors(model, (write(adapter, {"qkv_layout": "grouped"}), 0.7)), expected)
 
 
+def test_lycoris_states_a_rotations_limit_for_each_row(base, model, write):
+    parts, expected = KINDS["oft"](base[f"{FC2}.weight"])
+    adapter = keyed("lycoris_blocks_1_mlp_fc2", parts | {"alpha": parts["alpha"] / 64})
+    assert_same(merged_tensors(model, write(adapter)), base | {f"{FC2}.weight": expected})
+
+
 def test_adapters_apply_in_order_after_any_replacement(base, model, write):
     replacement, expected = adapter_for(base, [FC2], KINDS["set"])
     first, expected = adapter_for(expected, [FC2], lora)
@@ -335,6 +341,11 @@ def test_a_dense_fasth3_lora_only_suggests_its_schedule(model, write, factors):
 def test_refusals(model, write, keys, message):
     with pytest.raises(H3QError, match=rf"a\.safetensors.*{message}"):
         adapted(model, write(dict.fromkeys(keys, torch.ones(2, 2))))
+
+
+def test_a_lora_of_changed_base_weights_is_refused(model, write, factors):
+    with pytest.raises(H3QError, match="pissa_niter_4"):
+        adapted(model, write(pair(*factors), packed(init_lora_weights="pissa_niter_4")))
 
 
 def test_a_whole_model_is_no_adapter(model):

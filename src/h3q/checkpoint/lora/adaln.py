@@ -43,7 +43,7 @@ Patches = dict[str, list[Patch]]
 _CURVE_TOLERANCE = 1e-2  # of the curve's length about its mean
 # The first row's signs in the tables that h3q 0.1.0 pruned from the published models.
 _VERSION_1_SIGNS = {"fl2va": (-1, -1, -1, 1, 1, 1, -1, -1), "ref2va": (-1, -1, -1, 1, 1, 1, -1, 1)}
-_USE_UNPRUNED = "Use it with an unpruned model."
+_NO_WEIGHT = torch.empty(0)  # for a delta that doesn't depend on the weight
 
 
 class AdaLNFitter:
@@ -156,7 +156,8 @@ class AdaLNFitter:
             if isinstance(change, LowRank):
                 return (load(change.down) @ mapping.T).float()
             delta = change.delta(load)
-            return torch.cat([(delta(rows, mapping) @ mapping.T).float() for rows in row_chunks(change.shape)])
+            chunks = row_chunks(change.shape, mapping.device)
+            return torch.cat([(delta(rows, _NO_WEIGHT) @ mapping.T).float() for rows in chunks])
 
         weight: LowRank | Dense
         if isinstance(change, LowRank):
@@ -167,7 +168,7 @@ class AdaLNFitter:
             weight = Dense(lazy.kept("F32", (outputs, self._width), lambda: mapped_rows()[:, :-1]))
             bias = lazy.kept("F32", (outputs, 1), lambda: mapped_rows()[:, -1:])
         else:  # the narrow matrix is itself a factor, which spares a full-width one
-            narrow = lazy.kept("F32", change.shape, lambda: change.delta(load)(slice(0, outputs), mapping))
+            narrow = lazy.kept("F32", change.shape, lambda: change.delta(load)(slice(0, outputs), _NO_WEIGHT))
             weight = LowRank(narrow, lazy.kept("F32", (trained_width, self._width), lambda: mapping[:-1].T))
             bias = lazy.kept("F32", (outputs, 1), lambda: narrow.load().double() @ mapping[-1:].T)
         return replace(patch, change=weight), replace(patch, change=Dense(bias))
@@ -214,7 +215,7 @@ class AdaLNFitter:
     def _embedder(self) -> tuple[Path, Mapping[str, Stored], Mapping[str, str]]:
         """The file, tensors and metadata of the unpruned model's time embedder."""
         if self._unpruned is not None:
-            unpruned = open_checkpoint(self._unpruned)
+            unpruned = open_checkpoint(self._unpruned, probe=False)
             return unpruned.path, unpruned.tensors, unpruned.metadata
         problem = (
             f"{self._lora_path} was made for an unpruned model, and needs the time embedder that "
@@ -268,7 +269,7 @@ class AdaLNFitter:
         if not lost <= _CURVE_TOLERANCE:
             raise H3QError(
                 f"{self._lora_path} moves the time embedding {lost:.1%} off the curve that {self._checkpoint.path} "
-                f"was pruned to. {_USE_UNPRUNED}"
+                "was pruned to. Use it with an unpruned model."
             )
         log.warning("%s adapts the time embedder; the table follows it to %.1e", printable(self._lora_path), lost)
         change = Dense(lazy.kept("F32", tuple(table_shift.shape), lambda: table_shift))

@@ -74,12 +74,16 @@ class ModuleReader:
             return self._glora()
         return None
 
-    def rotation(self, shape: tuple[int, int]) -> Rotation:
-        """Return the module's OFT or BOFT, for a weight of this shape. Its alpha is a limit, not a scale."""
+    def rotation(self, shape: tuple[int, int], *, is_lycoris: bool) -> Rotation:
+        """Return the module's OFT or BOFT, for a weight of this shape.
+
+        Its alpha limits the rotation. ComfyUI's trainer saves the limit, and LyCORIS saves it divided by the rows.
+        """
         blocks = self.take("oft_blocks")
         row_scale = self.take("rescale") if self.has("rescale") else None
-        max_norm = self.numbers("alpha") or [0.0]
         rows = shape[0]
+        alpha = (self.numbers("alpha") or [0.0])[0]
+        max_norm = alpha * rows if is_lycoris else alpha
         size = blocks.shape[-1]
         fits = len(blocks.shape) in (3, 4) and blocks.shape[-3] * size == rows and blocks.shape[-2] == size
         if fits and len(blocks.shape) == 4:
@@ -87,7 +91,7 @@ class ModuleReader:
             fits = size % 2 == 0 and stages < 32 and rows % (size * 2 ** (stages - 1)) == 0
         if not fits or size > _MAX_ROTATION_BLOCK or (row_scale and row_scale.count != rows):
             raise self.misfit(str(list(shape)))
-        return Rotation(blocks, row_scale, max_norm[0], shape)
+        return Rotation(blocks, row_scale, max_norm, shape)
 
     def magnitude(self, shape: tuple[int, int]) -> Stored | None:
         """Return DoRA's norms as a column, if they are the rows', or as a row."""

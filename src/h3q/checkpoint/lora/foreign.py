@@ -1,8 +1,8 @@
 """Naming files that are given as adapters but need a runtime of their own, or aren't adapters at all."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from h3q.checkpoint import kinds
 from h3q.checkpoint.lora.changes import OTHER_MODEL
@@ -73,6 +73,16 @@ def refuse_foreign(file: AdapterFile, modules: Sequence[Module]) -> None:
         raise H3QError(
             f"{file.path} is a model patch, such as Ref-Patch, whose keys don't say if it adds to the weights or "
             "replaces them. Use the Ref2VA weights, or end its keys in .diff and .diff_b, or .set_weight and .set_bias."
+        )
+
+
+def refuse_changed_base(file: AdapterFile, peft_settings: Mapping[str, Any]) -> None:
+    """Raise an error if PEFT took the adapter's starting values out of the weights, which it then doesn't fit."""
+    start = str(peft_settings.get("init_lora_weights"))
+    if start.lower().startswith(("pissa", "olora", "corda")):
+        raise H3QError(
+            f"{file.path} was trained on weights that PEFT's {start[:40]} had changed. "
+            "Save it as a plain LoRA, with PEFT's path_initial_model_for_weight_conversion."
         )
 
 

@@ -17,6 +17,7 @@ from h3q.errors import H3QError
 from h3q.kernels.elementwise import chunk_slices
 
 CHUNK_VALUES = 2**22  # of a weight, patched at a time
+_CPU_CHUNK_VALUES = 2**18
 
 Load = Callable[[Stored], Tensor]
 # From a slice of rows and the weight's values in them, to what is added to those rows.
@@ -241,11 +242,11 @@ class Patch:
         if self.column_signs:
             weight *= weight.new_tensor(self.column_signs)
         if isinstance(self.change, Replacement):
-            for rows in row_chunks(self.change.shape):
+            for rows in row_chunks(self.change.shape, weight.device):
                 weight[native_rows[rows]] = load(self.change.values.rows(rows.start, rows.stop)).float()
         elif isinstance(self.change, Rotation):
             rotate = self.change.transform(load)
-            for columns in row_chunks(self.change.shape[::-1]):
+            for columns in row_chunks(self.change.shape[::-1], weight.device):
                 old = weight[native_rows, columns].to(dtype)
                 weight[native_rows, columns] = old.lerp(rotate(old), self.strength).float()
         else:
@@ -255,7 +256,7 @@ class Patch:
 
     def _add_(self, weight: Tensor, native_rows: Tensor, delta: DeltaOfRows, load: Load, dtype: torch.dtype) -> None:
         def old_and_new() -> Iterator[tuple[slice, Tensor, Tensor]]:
-            for rows in row_chunks(self.change.shape):
+            for rows in row_chunks(self.change.shape, weight.device):
                 old = weight[native_rows[rows]].to(dtype)
                 yield rows, old, old.add(delta(rows, old), alpha=self.scale)
 
@@ -271,6 +272,7 @@ class Patch:
             weight[native_rows[rows]] = old.lerp(new, self.strength).float()
 
 
-def row_chunks(shape: tuple[int, ...]) -> Iterator[slice]:
-    """Return slices of a matrix's rows that hold about ``CHUNK_VALUES`` each."""
-    return chunk_slices(shape[0], max(1, CHUNK_VALUES // shape[1]))
+def row_chunks(shape: tuple[int, ...], device: torch.device) -> Iterator[slice]:
+    """Return slices of a matrix's rows that hold about ``CHUNK_VALUES`` each, or on a CPU few enough for its cache."""
+    values = min(CHUNK_VALUES, _CPU_CHUNK_VALUES) if device.type == "cpu" else CHUNK_VALUES
+    return chunk_slices(shape[0], max(1, values // shape[1]))

@@ -111,6 +111,8 @@ class _PatchBuilder:
         self._lora = lora
         self._model = model
         self._scales = ScaleFinder(file, modules, alpha)
+        foreign.refuse_changed_base(file, self._scales.peft)
+        self._trainer = file.metadata.get("ss_network_module", "")
         self._qkv_layout = file.metadata.get("qkv_layout") or self._scales.peft.get("qkv_layout")
         # An adapter may have gates or a time embedder that this model lacks. Heads are measured one at a time.
         widest = replace(model, gate_compress=True, pdd_steps=1)
@@ -131,7 +133,8 @@ class _PatchBuilder:
                 self._add_patch(reader, tensor, Replacement(reader.matrix(role)))
         self._add_factors(reader, target, bias)
         if reader.has("oft_blocks"):
-            self._add_patch(reader, target, reader.rotation(self._trained_shape(target)))
+            is_lycoris = module.written.startswith("lycoris") or self._trainer.startswith("lycoris")
+            self._add_patch(reader, target, reader.rotation(self._trained_shape(target), is_lycoris=is_lycoris))
         for role, tensor in (("diff", target), ("diff_b", bias)):
             if tensor and reader.has(role):
                 self._add_patch(reader, tensor, Dense(reader.matrix(role)))

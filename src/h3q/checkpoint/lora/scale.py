@@ -100,9 +100,10 @@ class ScaleFinder:
     def _peft_settings(self) -> tuple[dict[str, Any], str]:
         """Return PEFT's settings, from the file beside the weights or from diffusers' copy in the metadata."""
         file = self._file
-        config = file.side_file(PEFT_CONFIG)
-        if config and (file.owns_folder or self._has_ranks_of(config)):
-            return config, PEFT_CONFIG
+        if file.owns_folder or _DIFFUSERS_CONFIG not in file.metadata:
+            config = file.side_file(PEFT_CONFIG)
+            if config and (file.owns_folder or self._has_ranks_of(config)):
+                return config, PEFT_CONFIG
         try:
             packed = parse_object(file.metadata.get(_DIFFUSERS_CONFIG, "{}"))
         except ValueError:
