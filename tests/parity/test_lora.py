@@ -277,6 +277,21 @@ def test_a_refused_lora_leaves_the_loaded_model_whole(base, model_in, write, dev
     assert torch.equal(output(model), expected)
 
 
+def test_a_cancelled_change_keeps_the_blocks_for_the_next(base, model_in, write, device):
+    def cancel(blocks):
+        raise KeyboardInterrupt
+
+    loras = [write(adapter_for(base, LINEARS)[0], "lora")]
+    loader = DitLoader.plan(open_checkpoint(model_in("int8")), loras=loras)
+    old = load(model_in("int8"), device)
+    weight = old.blocks[0].fc1.weight
+    with pytest.raises(KeyboardInterrupt):
+        loader.transformer(device, ExecutionConfig(), advance=cancel, reuse=old)
+    model = loader.transformer(device, ExecutionConfig(), reuse=old)
+    assert model.blocks[0].fc1.weight is weight
+    assert torch.equal(output(model), output(load(model_in("int8"), device, loras)))
+
+
 def test_the_plan_counts_factors_gates_and_merging(base, model_in, write):
     def needs(adapter):
         loras = [write(adapter, "adapter")] if adapter else []

@@ -145,7 +145,7 @@ class DitLoader:
             advance: called with 1 as each block is loaded.
             reuse: a transformer from the same file, ``quantize`` and ``dtype``, with any adapters. Its base blocks are
                 taken over, unless an adapter of either is merged into them; the bits are those of a fresh load. It is
-                emptied to make room, and can't run afterwards. A LoRA with bad factors is refused before that.
+                emptied to make room and can't run afterwards, but can be given again if this load fails.
         """
         architecture = self.checkpoint.architecture
         needs = self.needs(device)
@@ -156,13 +156,13 @@ class DitLoader:
 
         overlay_specs = {stack: self._overlay_specs(names, device) for stack, names in self._stacks.items()}
         _encode_factors(spec for specs in overlay_specs.values() for spec in specs)
-        reusable = self._take_stacks(reuse, device)
+        reusable = self._make_room(reuse, device)
         members: dict[str, Any] = {}
         base_stacks = {}
         # The refiner goes first: it is resident only when everything is, so it may have memory to give up.
         for stack, where in (("refiner", placement.refiner), ("blocks", placement.blocks)):
             progress = advance if stack == "blocks" else lambda blocks: None
-            base = self._base_stack(stack, device, where, progress, reusable.pop(stack, None))
+            base = self._base_stack(stack, device, where, progress, reusable.get(stack))
             overlays = LayerOffloader(overlay_specs[stack], device, where) if overlay_specs[stack] else None
             members[stack] = runnable_blocks(base, overlays)
             if not self._has_merges(stack):
@@ -176,6 +176,7 @@ class DitLoader:
         model = Transformer(architecture, self.dtype, execution, **members)
         if backend.triton:
             model.compile_kernels()
+        reusable.clear()  # only now does `reuse` let go, so that a load that was cut short can be tried again
         return model.eval()
 
     def block(self, name: str, device: torch.device) -> LayerSpec[BlockWeights]:
@@ -211,16 +212,19 @@ class DitLoader:
         layers = (layer for block in self._stacks[stack] for layer in self._linears_of(block).values())
         return any(layer.name in self._merges and not self._is_new(layer) for layer in layers)
 
-    def _take_stacks(self, model: Transformer | None, device: torch.device) -> dict[str, LayerOffloader[BlockWeights]]:
-        """Empty a transformer, and return those of its base stacks that this loader would load the same."""
+    def _make_room(self, model: Transformer | None, device: torch.device) -> dict[str, LayerOffloader[BlockWeights]]:
+        """Strip a transformer down to the base stacks that this loader would load the same, and return them."""
         if model is None:
             return {}
-        held = getattr(model, "base_stacks", None)
-        stacks = held.stacks if isinstance(held, BaseStacks) and model.dtype == self.dtype else {}
-        for member in ("base_stacks", "blocks", "refiner", "adaln", "condition_proj", *_FP32_LINEARS):
+        for member in ("blocks", "refiner", "adaln", "condition_proj", *_FP32_LINEARS):
             if hasattr(model, member):
                 delattr(model, member)
-        return {name: stack for name, stack in stacks.items() if stack.device == device and not self._has_merges(name)}
+        held = getattr(model, "base_stacks", None)
+        stacks = held.stacks if isinstance(held, BaseStacks) else {}
+        for name in list(stacks):
+            if model.dtype != self.dtype or stacks[name].device != device or self._has_merges(name):
+                del stacks[name]
+        return stacks
 
     def _base_stack(
         self,
