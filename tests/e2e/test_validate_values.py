@@ -66,6 +66,7 @@ def sylvester(weight):
     return int8_weight(weight @ matrix / 16, 1)
 
 
+@pytest.mark.slow
 def test_wrong_values_are_explained(quantized, native_file, tmp_path):
     unrotated = put(f"{FC1}.comfy_quant", marker(format="int8_tensorwise"))
     for format, edit, words in [

@@ -112,6 +112,8 @@ def declare_unmarked_fp8(declared: QuantMetadata, layers: Iterable[str]) -> None
         elif len(scale_names) == 1 and not uses_markers:
             scale = declared.tensors.pop(scale_names[0])
             fields[FINE_SCALES] = True
+            if scale.dtype in ("U8", "F8_E8M0"):  # nothing says whether its scales are swizzled
+                fields["format"] = "unmarked MXFP8"
             if scale.shape == weight.shape[:1]:
                 scale = replace(scale, shape=(scale.count, 1))
         else:

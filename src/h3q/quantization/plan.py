@@ -121,7 +121,7 @@ def guarded_matrices(path: Path, tensors: Mapping[str, Stored]) -> dict[str, Sto
 
 def lora_inputs(loras: Sequence[Lora], unpruned: PathLike | None) -> list[Path]:
     """Return the files that merging these LoRAs reads."""
-    files = [file for lora in loras for file in files_belonging_to(lora.path)]
+    files = [file for lora in loras for file in (*lora.files, *files_belonging_to(lora.path))]
     if unpruned:
         files += files_belonging_to(locate(unpruned))
     return files

@@ -191,10 +191,12 @@ def test_an_all_in_one_checkpoint(tmp_path, caplog, prefix):
     layers = [prefix + name.removesuffix(".weight") for name in filter(is_block_weight, stored)]
     declarations = {layer: {"format": "int8_tensorwise"} for layer in (*layers, "text_encoders.qwen.mlp")}
     others = {"vae.decoder.conv_in.weight": torch.ones(2), "text_encoders.qwen.mlp.weight": torch.ones(2).char()}
+    if prefix:
+        others["trainer.step"] = torch.ones(1)
     tensors = {prefix + name: tensor for name, tensor in stored.items()} | others
     path = save(tensors, tmp_path / "model", {"_quantization_metadata": json.dumps({"layers": declarations})})
     assert_holds(path, values, tolerance=1e-6)
-    assert "vae.decoder.conv_in.weight" in caplog.text
+    assert all(name in caplog.text for name in others)
     assert passes(path)
 
 

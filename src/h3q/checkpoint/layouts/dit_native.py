@@ -28,6 +28,8 @@ _DIFFUSERS_SIGNS = ("audio_proj_in.weight", "proj_in.weight", "context_embedder.
 _OTHER_COMPONENT = re.compile(
     r"(vae|video_vae|audio_vae|first_stage_model|text_encoders?|cond_stage_model|conditioner|(model\.)?model_sampling)\."
 )
+_TOP_LEVEL = re.compile(r"(blocks|token_refiner|final_layer|time_embedder|rope|\w+_proj)\.|adaln_|scaled_fp8$")
+_USUAL_PREFIX = re.compile(r"^(model\.)?(diffusion_model\.|transformer\.)?")
 _PRUNING_MAP = ("adaln_basis", "adaln_mean")  # how a table was made; only a LoRA's conversion needs them
 # These stay packed in memory. Any other tensor that a converter packed or cast to FP8 is small, and is widened.
 _LARGE_LINEAR = re.compile(r"(.*\.(attn|mlp)\.(?![qk]_norm)\w+|blocks\.\d+\.adaln_proj\.linear|condition_proj)\.weight")
@@ -84,6 +86,8 @@ def native_view(container: Container, naming: Naming, config: Mapping[str, Any])
     """
 
     def rename_layer(layer: str) -> list[str]:
+        if not layer.startswith(naming.prefix) or not naming.prefix:
+            layer = _USUAL_PREFIX.sub("", layer)  # the tensors may have been renamed since the metadata was written
         name = _own_name(f"{layer}.weight", naming)
         return [name.removesuffix(".weight")] if name else []
 
@@ -118,8 +122,8 @@ def _own_name(stored_name: str, naming: Naming) -> str | None:
     if _OTHER_COMPONENT.match(stored_name):
         return None
     name = stored_name.removeprefix(naming.prefix)
-    if name == stored_name:  # the metadata may name its layers as they were before the file lost a prefix
-        name = re.sub(r"^(model\.)?(diffusion_model\.|transformer\.)?", "", name)
+    if not stored_name.startswith(naming.prefix) and not _TOP_LEVEL.match(native_name(name)):
+        return None  # ComfyUI, too, reads only what is under the prefix
     if name in _PRUNING_MAP:
         return None
     return native_name(name) if naming.diffusers else name
