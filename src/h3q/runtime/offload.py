@@ -90,7 +90,7 @@ class LayerOffloader(Generic[Built]):
         placement: Placement,
         advance: Callable[[float], None] = lambda layers: None,
     ) -> None:
-        self.units = specs
+        self.specs = specs
         self.device = device
         self.resident: dict[int, Built] = {}
         self._device_buffers: dict[int, Tensor] = {}  # what the resident layers' tensors are views of
@@ -104,7 +104,7 @@ class LayerOffloader(Generic[Built]):
         return Placement(len(self.resident), len(self._host_buffers))
 
     def __len__(self) -> int:
-        return len(self.units)
+        return len(self.specs)
 
     def __iter__(self) -> Iterator[Built]:
         placement = self.placement
@@ -112,7 +112,7 @@ class LayerOffloader(Generic[Built]):
         slot_bytes = max((self._arriving_bytes(index) for index in streamed), default=0)
         slots = [self._allocate(slot_bytes) for _ in streamed[:2]]
         slot_is_free = [self._copier.record_event() for _ in slots]
-        for index, spec in enumerate(self.units):
+        for index, spec in enumerate(self.specs):
             if self.placement != placement:
                 raise RuntimeError("the layers were moved during this pass over them")
             if index in self.resident:
@@ -164,7 +164,7 @@ class LayerOffloader(Generic[Built]):
 
     def _move(self, index: int, new_home: _Home) -> None:
         """Put a layer in its new home, and only then take it out of the old one."""
-        spec = self.units[index]
+        spec = self.specs[index]
         if new_home is _Home.DEVICE:
             memory = self._copy_to_device(index)
             self.resident[index] = spec.build(views_of(memory, spec.ready))
@@ -182,7 +182,7 @@ class LayerOffloader(Generic[Built]):
 
     def _copy_to_device(self, index: int) -> Tensor:
         """Return a new device buffer that holds the layer, ready to run."""
-        spec = self.units[index]
+        spec = self.specs[index]
         if index in self._host_buffers:
             memory = self._allocate(spec.nbytes)
             self._copier.copy_async(self._host_buffers[index], memory, self._copier.record_event())
@@ -197,7 +197,7 @@ class LayerOffloader(Generic[Built]):
 
     def _copy_to_host(self, index: int) -> PinnedBuffer:
         """Return a new host buffer, not yet pinned, that holds the layer ready to run."""
-        spec = self.units[index]
+        spec = self.specs[index]
         buffer = PinnedBuffer(spec.nbytes)
         memory = buffer.bytes[: spec.nbytes]
         if index in self.resident:
@@ -209,7 +209,7 @@ class LayerOffloader(Generic[Built]):
         return buffer
 
     def _arriving_bytes(self, index: int) -> int:
-        spec = self.units[index]
+        spec = self.specs[index]
         return spec.nbytes if index in self._host_buffers else spec.stored_bytes
 
     def _allocate(self, size: int) -> Tensor:
