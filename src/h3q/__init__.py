@@ -14,20 +14,30 @@ if TYPE_CHECKING:
     from h3q.kernels.attention import attention as attention
     from h3q.loading.transformer import load_transformer as load_transformer
     from h3q.models.dit.budget import heads_per_group as heads_per_group
-    from h3q.pipeline.decode import decode as decode
+    from h3q.pipeline.decode_saved import decode as decode
+    from h3q.pipeline.events import Cancelled as Cancelled
+    from h3q.pipeline.events import Clip as Clip
+    from h3q.pipeline.events import Finished as Finished
+    from h3q.pipeline.events import Planned as Planned
+    from h3q.pipeline.events import Progress as Progress
+    from h3q.pipeline.events import StageDone as StageDone
+    from h3q.pipeline.events import StageStarted as StageStarted
+    from h3q.pipeline.events import StepDone as StepDone
     from h3q.pipeline.pipeline import Pipeline as Pipeline
     from h3q.pipeline.pipeline import generate as generate
     from h3q.quality.compare import compare as compare
     from h3q.quantization.convert import quantize as quantize
     from h3q.validation.run import validate as validate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
+_EVENTS = ("Cancelled", "Clip", "Finished", "Planned", "Progress", "StageDone", "StageStarted", "StepDone")
 _HOMES = {
+    **dict.fromkeys(_EVENTS, "h3q.pipeline.events"),
     "Pipeline": "h3q.pipeline.pipeline",
     "attention": "h3q.kernels.attention",
     "compare": "h3q.quality.compare",
-    "decode": "h3q.pipeline.decode",
+    "decode": "h3q.pipeline.decode_saved",
     "generate": "h3q.pipeline.pipeline",
     "heads_per_group": "h3q.models.dit.budget",
     "inspect": "h3q.checkpoint.inspect",

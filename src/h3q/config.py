@@ -1,19 +1,289 @@
-"""Options as frozen, typed configs. Needs no PyTorch."""
+"""Every option of ``generate`` and ``decode``, as frozen configs. The command line and the API both read them here.
+
+A field of None leaves the choice to the checkpoint, a preset or the default that its help names.
+"""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from h3q import spec
+from h3q.options import (
+    FLAG,
+    LORAS,
+    MODEL,
+    PATH,
+    SIGMAS,
+    TEXT,
+    TORCH_OBJECT,
+    LoraFile,
+    choice,
+    name_or_number,
+    number,
+    option,
+    repeated,
+    whole_number,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+DEFAULT_BUDGET = 2.0
+DEFAULT_SEED = 42
+RANDOM_SEED = -1
+SAMPLER_NAMES = ("euler", "res_multistep", "lcm")
+
+# The groups of --help, in order.
+FIRST_RUN = "First run"
+MEDIA = "Keyframes and references"
+SAMPLING = "Sampling"
+FILES = "Model files"
+SHORTCUTS = "Shortcuts (faster, approximate)"
+MEMORY = "Memory and device"
+RUN = "Saving and resuming"
+PANELS = (FIRST_RUN, MEDIA, SAMPLING, FILES, SHORTCUTS, MEMORY, RUN)
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Defaults that go together. An explicit option overrides them, and so does a few-step model's own schedule."""
+
+    sampler: str
+    steps: int
+    ref_size: str
+
+
+COMFYUI_DEFAULTS = Preset("res_multistep", 20, "match")
+PRESETS = {"reference": Preset("euler", 50, "original")}
+
+_GIB_LIMIT = number(1e-9, wanted="a positive number of GiB")
+_SHIFT = number(0.1, 100)
+_SIDE = whole_number(1, spec.MAX_SIDE)
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Which weights to run."""
+    """Which weights to run, and how to read them."""
 
-    model: str | Path | None = None
-    diffusion_model: Path | None = None
-    llm: Path | None = None
-    llm_vision: Path | None = None  # a GGUF text encoder's mmproj file
-    vae: Path | None = None
-    audio_vae: Path | None = None
-    comfy_models: Path | None = None
-    qkv_order: str | None = None
-    allow_zeros: bool = False
+    model: str | Path | None = option(
+        None,
+        MODEL,
+        "A model folder or a hub id, for the components that no other option supplies. [default: Comfy-Org's files]",
+        panel=FILES,
+    )
+    diffusion_model: Path | None = option(None, PATH, "A transformer checkpoint.", panel=FILES)
+    llm: Path | None = option(None, PATH, "The Qwen3-VL text encoder.", panel=FILES)
+    llm_vision: Path | None = option(
+        None, PATH, "A GGUF text encoder's mmproj file. [default: the one beside it]", panel=FILES
+    )
+    vae: Path | None = option(None, PATH, "The video VAE.", panel=FILES)
+    audio_vae: Path | None = option(None, PATH, "The audio VAE.", panel=FILES)
+    comfy_models: Path | None = option(
+        None, PATH, "ComfyUI's models folder, in which to find H3's files.", panel=FIRST_RUN, metavar="DIR"
+    )
+    embd_dir: Path | None = option(
+        None, PATH, "A folder of files for embedding:NAME in a prompt.", panel=FILES, metavar="DIR"
+    )
+    quantize: str | None = option(
+        "int8",
+        TEXT,
+        "The format that the transformer gets as it loads, or none. [default: int8]",
+        panel=FILES,
+        takes_none=True,
+    )
+    qkv_order: str | None = option(
+        None,
+        choice("native", "official"),
+        "The transformer's QKV rows: native (all q, all k, all v) or official (grouped by head). [default: detected]",
+        panel=FILES,
+    )
+    allow_zeros: bool = option(False, FLAG, "Run weights that hold long runs of zeros.", panel=FILES)
+    dtype: torch.dtype | None = option(None, TORCH_OBJECT, "BF16 or FP32, for activations. [default: BF16]")
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    """Where and within what limits to run. On one device, none of this changes a bit."""
+
+    device: str | torch.device | None = option(
+        None, TORCH_OBJECT, "Where to run, such as cuda:1 or cpu. [default: the GPU if there is one]", panel=MEMORY
+    )
+    max_vram: float | None = option(
+        None, _GIB_LIMIT, "GPU memory to stay within. [default: what is free]", panel=MEMORY, metavar="GIB"
+    )
+    max_ram: float | None = option(
+        None, _GIB_LIMIT, "Host memory to stay within. [default: what is free]", panel=MEMORY, metavar="GIB"
+    )
+    offload_to_cpu: bool = option(False, FLAG, "Stream every layer instead of keeping any on the GPU.", panel=MEMORY)
+    attn_chunk_budget: float = option(
+        DEFAULT_BUDGET,
+        number(0, wanted="a finite number of GiB, or 0 for no chunks"),
+        "The most memory for a group of heads or a chunk of rows; 0 for no limit. [default: 2]",
+        panel=MEMORY,
+        metavar="GIB",
+    )
+    fuse: bool = option(True, FLAG, "False runs a block's operations one by one, more slowly.")
+
+
+@dataclass(frozen=True)
+class PipelineConfig:
+    """How a ``Pipeline`` behaves from call to call."""
+
+    keep_loaded: bool = option(True, FLAG, "False frees each model after its stage, which leaves more memory.")
+    parallel: bool = option(False, FLAG, "Share each clip among the ranks of torch.distributed's default group.")
+    progress: bool = option(True, FLAG, "Show the plan, progress bars and each stage's time on standard error.")
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    """The LoRAs that run beside the transformer."""
+
+    loras: tuple[LoraFile, ...] = option(
+        (), LORAS, "A LoRA. Repeatable.", "--lora", panel=FILES, metavar="FILE[:STRENGTH[:ALPHA]]"
+    )
+    unpruned: Path | None = option(
+        None, PATH, "An unpruned file of the model, for a LoRA that adapts its AdaLN.", panel=FILES
+    )
+
+
+@dataclass(frozen=True)
+class ShortcutConfig:
+    """Approximations that save time."""
+
+    attention: str | None = option(
+        None, TEXT, "exact, int8, sol, sol-int8, vsa or vsa-int8. [default: exact, or as trained]", panel=SHORTCUTS
+    )
+    sparsity: float | None = option(
+        None, number(0, 1), "The share of tiles that VSA skips. [default: as trained, or 0.9]", panel=SHORTCUTS
+    )
+    vsa_tile: int | None = option(
+        None, whole_number(64, 256), "64, 128 or 256. [default: as trained, or 64]", panel=SHORTCUTS
+    )
+    sol_tau: float | None = option(
+        None, number(-1e6, 1e6), "Sol-Attn's threshold; higher is sparser. [default: 1]", panel=SHORTCUTS
+    )
+    cache: float | None = option(
+        None,
+        number(0, wanted="a threshold such as 0.04, or 0 for no cache"),
+        "Skip steps that change little, such as 0.04. [default: off]",
+        panel=SHORTCUTS,
+        metavar="THRESHOLD",
+    )
+
+
+@dataclass(frozen=True)
+class ClipConfig:
+    """The size and length of the clip, and its seeds."""
+
+    width: int | None = option(
+        None, _SIDE, "Rounded up to a multiple of 32. [default: 1344, or by the keyframe]", "--width", "-W",
+        panel=FIRST_RUN,
+    )  # fmt: skip
+    height: int | None = option(
+        None, _SIDE, "Rounded up to a multiple of 32. [default: 768, or by the keyframe]", "--height", "-H",
+        panel=FIRST_RUN,
+    )  # fmt: skip
+    seconds: float | None = option(
+        None,
+        number(1e-9, spec.MAX_FRAMES / spec.FPS, "a length above 0 and at most 300 s"),
+        "The length, rounded up to 17k+5 frames at 24 fps. [default: 5]",
+        panel=FIRST_RUN,
+    )
+    video_frames: int | None = option(
+        None, whole_number(1, spec.MAX_FRAMES), "The length in frames, instead of --seconds.", panel=SAMPLING
+    )
+    seed: tuple[int, ...] = option(
+        (DEFAULT_SEED,),
+        repeated(whole_number(RANDOM_SEED, 2**64 - 1)),
+        f"-1 draws one. Repeatable. [default: {DEFAULT_SEED}]",
+        "--seed",
+        "-s",
+        panel=FIRST_RUN,
+    )
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    """How noise becomes a clip. A few-step model has its own sampler and schedule."""
+
+    preset: str | None = option(
+        None, choice(*PRESETS), "reference: MiniMax's own 50 Euler steps and --ref-size original.", panel=SAMPLING
+    )
+    sampler: str | None = option(
+        None,
+        choice(*SAMPLER_NAMES),
+        "euler, res_multistep or lcm. [default: res_multistep; euler with --sigmas, --cache or a few-step model]",
+        panel=SAMPLING,
+    )
+    steps: int | None = option(
+        None, whole_number(1, spec.MAX_STEPS), "Model evaluations. [default: 20, or as trained]", panel=SAMPLING
+    )
+    sigmas: tuple[float, ...] | None = option(
+        None, SIGMAS, "The video's noise levels instead of --steps, such as 1,0.9,0.6,0.", panel=SAMPLING
+    )
+    flow_shift: float | None = option(None, _SHIFT, "The video schedule's shift. [default: 12]", panel=SAMPLING)
+    audio_shift: float | None = option(None, _SHIFT, "The audio schedule's shift. [default: 3]", panel=SAMPLING)
+
+
+@dataclass(frozen=True)
+class MediaConfig:
+    """The files that condition the clip."""
+
+    init_img: Path | None = option(None, PATH, "An image for the first frame.", "--init-img", "-i", panel=MEDIA)
+    end_img: Path | None = option(None, PATH, "An image for the last frame.", panel=MEDIA)
+    ref_images: tuple[Path, ...] = option(
+        (), repeated(PATH), "A reference image. Repeatable.", "--ref-image", "-r", panel=MEDIA
+    )
+    ref_videos: tuple[Path, ...] = option(
+        (), repeated(PATH), "A reference video, with its audio. Repeatable.", "--ref-video", panel=MEDIA
+    )
+    ref_audios: tuple[Path, ...] = option(
+        (), repeated(PATH), "A reference audio clip. Repeatable.", "--ref-audio", panel=MEDIA
+    )
+    ref_size: str | int | None = option(
+        None,
+        name_or_number(("match", "max", "original"), spec.GRID, 4096),
+        "Reference images are shrunk to the clip's area (match) or to a short edge of 2048 (max), "
+        "or scaled to a short edge of 2048 (original) or N. [default: match]",
+        panel=MEDIA,
+        metavar="match|max|original|N",
+    )
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that is named."""
+        keyframes = [path for path in (self.init_img, self.end_img) if path]
+        return [*keyframes, *self.ref_images, *self.ref_videos, *self.ref_audios]
+
+
+@dataclass(frozen=True)
+class OutputConfig:
+    """What happens to the files of a run."""
+
+    dry_run: bool = option(False, FLAG, "Print each stage's memory and downloads, and stop.", panel=FIRST_RUN)
+    resume: bool = option(False, FLAG, "Go on from the last step of an interrupted run.", panel=RUN)
+    keep_latents: bool = option(False, FLAG, "Keep the latents beside the finished clip.", panel=RUN)
+    force: bool = option(False, FLAG, "Replace the output if it exists.", panel=RUN)
+
+
+# ``Pipeline(...)`` takes the first two groups, and its ``generate`` and ``stream`` the last two.
+FIXED_CONFIGS = (ModelConfig, MemoryConfig, PipelineConfig)
+CHANGEABLE_CONFIGS = (AdapterConfig, ShortcutConfig)
+CALL_CONFIGS = (ClipConfig, SamplingConfig, MediaConfig, OutputConfig)
+GENERATE_CONFIGS = (*FIXED_CONFIGS, *CHANGEABLE_CONFIGS, *CALL_CONFIGS)
+
+DECODE_OPTIONS = (
+    "model",
+    "vae",
+    "audio_vae",
+    "comfy_models",
+    "allow_zeros",
+    "device",
+    "max_vram",
+    "max_ram",
+    "offload_to_cpu",
+    "force",
+    "progress",
+)

@@ -1,17 +1,22 @@
 """The error that users see, and how foreign text is made safe to show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+_LONGEST_ITEM = 300
 
 
 def printable(text: object) -> str:
-    """One line without control characters, so that a file's names and metadata can't drive a terminal."""
+    """Return one line without control characters, so that a file's names and metadata can't drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def listing(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
-    """The first few items, and a count of the rest."""
-    shown = separator.join(item if len(item) <= 300 else f"{item[:300]}..." for item in items[:most])
-    return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most} more"
+    """Join the first few items, and count the rest."""
+    shown = [item if len(item) <= _LONGEST_ITEM else f"{item[:_LONGEST_ITEM]}..." for item in items[:most]]
+    if len(items) > most:
+        shown.append(f"and {len(items) - most} more")
+    return separator.join(shown)
 
 
 def one_line(error: BaseException, most: int = 200) -> str:
@@ -24,3 +29,13 @@ class H3QError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """Turn an ``OSError`` that nothing else has explained into an ``H3QError``."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else one_line(error)
+        raise H3QError(f"{cause}. Check the path, its permissions and the free space.") from error

@@ -11,17 +11,20 @@ from typing import Annotated
 import typer
 
 from h3q import __version__
-from h3q.cli import bench, clips, demo, inspect, quantize, validate
-from h3q.errors import H3QError, printable
+from h3q.cli import bench, compare, decode, demo, generate, inspect, quantize, validate
+from h3q.cli.declared import GroupedCommand
+from h3q.errors import H3QError, explaining_os_errors, one_line, printable
+
+_STOP_SIGNALS = ("SIGTERM", "SIGHUP", "SIGBREAK")  # a kill, a closed terminal, and Windows' Ctrl-Break
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command(cls=GroupedCommand)(generate.generate)
 for command in (
+    decode.decode,
+    compare.compare,
     quantize.quantize,
     validate.validate,
     inspect.inspect,
-    clips.generate,
-    clips.decode,
-    clips.compare,
     demo.demo,
     bench.bench,
 ):
@@ -41,25 +44,39 @@ def _root(
     """Quantize, validate and run MiniMax-H3."""
 
 
-class _Notices(logging.Handler):
+class _NoticePrinter(logging.Handler):
+    """Prints each of the package's warnings as one line."""
+
     def emit(self, record: logging.LogRecord) -> None:
         print(f"note: {printable(record.getMessage())}", file=sys.stderr)
 
 
+def _unwind_when_stopped() -> None:
+    """Turn the signals that would end the process on the spot into an exit, which removes unfinished outputs."""
+    for name in _STOP_SIGNALS:
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) != signal.SIG_IGN:  # nohup has asked us to go on
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+
+
 def main() -> None:
+    """Run the command line, and show any error as one line."""
     logger = logging.getLogger("h3q")
-    logger.handlers, logger.propagate = [_Notices()], False
-    # Unwinding, rather than dying on the spot, removes unfinished outputs.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    logger.handlers = [_NoticePrinter()]
+    logger.propagate = False
+    _unwind_when_stopped()
     # Importing PyTorch makes many lasting objects. Not walking them over and over saves most of a second.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     if sys.platform == "linux":  # keeps PyTorch's reserved memory close to what it has handed out
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     try:
-        app(prog_name="h3q")
+        with explaining_os_errors():
+            app(prog_name="h3q")
     except H3QError as error:
         sys.exit(f"error: {error}")
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else error
-        sys.exit(f"error: {printable(cause)}. Check the path, its permissions and the free space.")
+    except Exception as error:
+        if os.environ.get("H3Q_DEBUG"):
+            raise
+        remedy = "Run it again with H3Q_DEBUG=1, and please report the traceback"
+        sys.exit(f"error: h3q failed unexpectedly ({printable(one_line(error))}). {remedy}.")

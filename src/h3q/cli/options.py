@@ -1,28 +1,22 @@
-"""Options that several commands share."""
+"""Options that several commands share, beside those that ``config`` declares."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from h3q.options import parse_loras as parse_loras
+
+Output = Annotated[Path, Option("--output", "-o", help="The clip to write.")]
 Device = Annotated[str | None, Option(help="Where to run, such as cuda:1 or cpu. [default: the GPU if there is one]")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 QkvOrder = Annotated[
     str | None,
-    Option(help="A float source's QKV rows: native (all q, all k, all v) or official (grouped by head)."),
+    Option(help="The QKV rows: native (all q, all k, all v) or official (grouped by head). [default: detected]"),
 ]
 Loras = Annotated[list[str] | None, Option("--lora", metavar="FILE[:STRENGTH[:ALPHA]]", help="Repeatable.")]
-Unpruned = Annotated[Path | None, Option(help="The unpruned model, which a pruned one needs for a LoRA on AdaLN.")]
+Unpruned = Annotated[Path | None, Option(help="An unpruned file of the model, for a LoRA that adapts its AdaLN.")]
 Keep = Annotated[
     list[str] | None,
     Option(metavar="PATTERN", help="Block linears that stay dense, such as blocks.0 or '*.fc2'. Repeatable."),
 ]
-
-_NUMBER = r":([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
-
-
-def parse_loras(texts: list[str] | None) -> list[tuple[str, float, float | None]]:
-    """Only numbers at the end are split off, so a drive letter stays in its path."""
-    matches = (re.fullmatch(rf"(.*?)(?:{_NUMBER}(?:{_NUMBER})?)?", text, re.DOTALL) for text in texts or ())
-    return [(m[1], float(m[2] or 1), float(m[3]) if m[3] else None) for m in matches if m]

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import h3q
+from h3q.config import DEFAULT_BUDGET, ShortcutConfig
 from h3q.errors import printable
 from h3q.kernels.attention import KINDS
-from h3q.models.dit.budget import DEFAULT_BUDGET
 
 _AS_TRAINED, _NO_SOURCE = "as trained", "none"
 
@@ -31,10 +31,9 @@ class H3QModel:
 
     def patch(self, model: Any, attention: str, attn_chunk_budget: float, sol_tau: float = 1.0) -> tuple[Any]:
         from h3q.comfyui.patch import patched
-        from h3q.models.dit.execution import Shortcuts
 
         kind, tau = None if attention == _AS_TRAINED else attention, sol_tau if attention.startswith("sol") else None
-        return (patched(model, Shortcuts(kind, sol_tau=tau), attn_chunk_budget),)
+        return (patched(model, ShortcutConfig(kind, sol_tau=tau), attn_chunk_budget),)
 
 
 class H3QValidate:

@@ -18,6 +18,7 @@ from h3q.arithmetic import round_up
 from h3q.checkpoint.recipe import Recipe, pick_recipe
 from h3q.checkpoint.source import open_checkpoint
 from h3q.comfyui.weights import block_weights, check_block
+from h3q.config import ShortcutConfig
 from h3q.errors import H3QError
 from h3q.kernels import attention8
 from h3q.kernels.attention import check_kind
@@ -25,9 +26,10 @@ from h3q.kernels.backend import backend_for
 from h3q.kernels.rope import Rotary
 from h3q.kernels.routing import Pattern
 from h3q.models.dit.block import AttentionMetadata, run_block_
-from h3q.models.dit.execution import ExecutionConfig, Shortcuts
-from h3q.models.dit.pdd import Schedule
+from h3q.models.dit.diffusers_adapter import find_position
+from h3q.models.dit.execution import ExecutionConfig, execution_for_model
 from h3q.models.dit.segments import packed_segments
+from h3q.sampling.schedules import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +38,12 @@ _KEY = "h3q"
 _lasting = getattr(comfy.model_prefetch, "pause_malloc_graph", nullcontext)
 
 
-def patched(patcher: Any, shortcuts: Shortcuts, budget: float) -> Any:
+def patched(patcher: Any, shortcuts: ShortcutConfig, budget: float) -> Any:
     if not isinstance(model := patcher.get_model_object("diffusion_model"), MiniMaxH3Model):
         raise H3QError(f"h3q runs MiniMax-H3, and this model is a {type(model).__name__}. Remove the h3q node.")
     gated = getattr(model.blocks[0].attn, "to_gate_compress", None) is not None
-    execution = shortcuts.for_model("this model", recipe := _recipe(patcher), ExecutionConfig(budget), strict=False)
+    recipe = _recipe(patcher)
+    execution = execution_for_model("this model", recipe, ExecutionConfig(budget), shortcuts, strict=False)
     check_kind(execution.attention, model.blocks[0].attn.head_dim)
     if gated and not recipe:
         raise H3QError("h3q can't tell how this FastH3 model was trained. Load it with Load Diffusion Model.")
@@ -107,7 +110,9 @@ def _forward(
             _ = pattern.units, pattern.tile_of_row  # it keeps these once they are asked for
     shift = options.get("minimax_h3_sigma_shift_video", model.sigma_shift_video)
     schedule = Schedule(tuple(map(float, options.get("sample_sigmas", ()))), shift, model.sigma_shift_audio)
-    options[_KEY] = _Step(model.blocks, execution, pattern, schedule.progress(float(timestep.flatten()[0]) / 1000))
+    options[_KEY] = _Step(
+        model.blocks, execution, pattern, find_position(schedule, float(timestep.flatten()[0]) / 1000).progress
+    )
     try:
         return executor(x, timestep, context, options, **given)
     finally:

@@ -11,7 +11,8 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from h3q.loading.tokenizer import SPECIAL_TOKENS, VISION_TOKENS, make_processor
+from h3q.loading.tokenizer import SPECIAL_TOKENS
+from h3q.models.text_input import VISION_TOKENS, make_processor
 
 TEXT_DIM = 32
 

@@ -1,29 +1,33 @@
 """Building a diffusers or transformers model without its weights."""
 
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accelerate import init_empty_weights
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from h3q.checkpoint.io.container import Container, read_json
 from h3q.checkpoint.kinds import identify
-from h3q.errors import H3QError
+from h3q.errors import H3QError, one_line
+
+_building = threading.Lock()  # the libraries patch torch.nn.init, and we the warning filters, for the whole process
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turn whatever another library raises about a part's settings into one line."""
+    """Turn whatever another library raises about a component's settings into one line."""
     try:
         yield
     except H3QError:
         raise
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        raise H3QError(f"{path} can't be used ({cause}). Get it again from the MiniMax-H3 repository.") from error
+        remedy = "Get it again from the MiniMax-H3 repository"
+        raise H3QError(f"{path} can't be used ({one_line(error)}). {remedy}.") from error
 
 
 def folder_config(folder: Path | None) -> dict[str, Any]:
@@ -37,8 +41,28 @@ def require_kind(path: Path, container: Container, kind: str) -> None:
         )
 
 
+class _UnallocatedWeights(TorchFunctionMode):
+    """Makes ``torch.empty``, which layers use for their weights, give meta tensors. It affects only this thread.
+
+    Tables such as rotary frequencies are computed by other functions, so they stay real.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        if func is torch.empty:
+            options["device"] = "meta"
+        return func(*args, **options)
+
+
 def empty_model(path: Path, build: Callable[[], nn.Module]) -> Any:
-    """Parameters have shapes but no storage."""
+    """Return a model whose parameters have shapes but no storage."""
     # The audio VAE uses a deprecated form of weight norm, about which users can do nothing.
-    with reading(path), init_empty_weights(), warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return build().eval().requires_grad_(False)
+    with _building, reading(path), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with _UnallocatedWeights():
+            model = build()
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, nn.Parameter(weight.to("meta"), requires_grad=False))
+        return model.eval()

@@ -8,11 +8,13 @@ import torch
 from h3q.checkpoint.lora import LoraSpec
 from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import open_checkpoint
+from h3q.config import DEFAULT_BUDGET, MemoryConfig, ShortcutConfig
+from h3q.errors import printable
 from h3q.kernels.backend import pick_device
 from h3q.loading.dit_loader import DitLoader
-from h3q.models.dit.budget import DEFAULT_BUDGET
-from h3q.models.dit.execution import ExecutionConfig, Shortcuts
+from h3q.models.dit.execution import ExecutionConfig, execution_for_model
 from h3q.models.dit.transformer import Transformer
+from h3q.options import updated
 from h3q.paths import PathLike
 from h3q.runtime.memory import available_memory
 
@@ -35,6 +37,7 @@ def load_transformer(
     cache: float | None = None,
     quantize: str | None = None,
     qkv_order: str | None = None,
+    allow_zeros: bool = False,
     loras: Sequence[LoraSpec] = (),
     unpruned: PathLike | None = None,
     max_vram: float | None = None,
@@ -56,7 +59,8 @@ def load_transformer(
         sol_tau: Sol-Attn's threshold; by default 1. Higher is sparser.
         cache: skip most of a step if its first block's work is this close to the last full step's, such as 0.04.
         quantize: a format, such as ``"int8"``, that float block linears get as they load, as from ``h3q quantize``.
-        qkv_order: ``"native"`` or ``"official"``, the order of a float file's QKV rows, if not the usual one.
+        qkv_order: ``"native"`` or ``"official"``, the order of the file's QKV rows; by default it is detected.
+        allow_zeros: run weights that hold long runs of zeros, as an unfinished download does.
         loras: each a path, ``(path, strength)`` or ``(path, strength, alpha)``. They run beside the weights.
         unpruned: an unpruned file of the same model, which a pruned one needs for a LoRA that adapts AdaLN.
         max_vram: GiB of device memory to stay within; by default what is free. Blocks that don't fit are streamed.
@@ -64,23 +68,29 @@ def load_transformer(
         offload_to_cpu: stream every block.
         tokens: the length to leave room for. A longer one lowers the chunk budget, which never changes the result.
     """
+    approximations = {"attention": attention, "sparsity": sparsity, "vsa_tile": vsa_tile, "sol_tau": sol_tau}
+    shortcuts = updated(ShortcutConfig(), approximations | {"cache": cache})
+    limits = updated(MemoryConfig(), {"max_vram": max_vram, "max_ram": max_ram})
+    exact = ExecutionConfig(attn_chunk_budget, fuse)
     device = pick_device(device)
-    room = available_memory(device, max_vram, max_ram)
-    loader = DitLoader.plan(open_checkpoint(path, qkv_order), dtype, quantize, loras, unpruned)
+    available = available_memory(device, limits.max_vram, limits.max_ram)
+
+    base = open_checkpoint(path, qkv_order, allow_zeros=allow_zeros)
+    loader = DitLoader.plan(base, dtype, None if quantize == "none" else quantize, loras, unpruned)
     checkpoint = loader.checkpoint
     if checkpoint.qkv_note:
-        log.warning("%s", checkpoint.qkv_note)
-    recipe = pick_recipe(checkpoint, sparsity=sparsity, vsa_tile=vsa_tile)
-    shortcuts = Shortcuts(attention, sparsity, vsa_tile, sol_tau, cache)
-    execution = shortcuts.for_model(checkpoint.path, recipe, ExecutionConfig(attn_chunk_budget, fuse), strict=False)
-    needs = loader.needs(device)
-    residence = needs.place(room, tokens or _USUAL_TOKENS, execution, offload=offload_to_cpu)
-    needs.require_storable(residence)
-    needs.fit(residence, room.vram, execution, tokens or 1)
-    if residence.blocks.resident < needs.blocks.count:
-        log.warning("blocks are streamed: %s", needs.blocks.describe(residence.blocks))
+        log.warning("%s", printable(checkpoint.qkv_note))
+    recipe = pick_recipe(checkpoint, sparsity=shortcuts.sparsity, vsa_tile=shortcuts.vsa_tile)
+    execution = execution_for_model(checkpoint.path, recipe, exact, shortcuts, strict=False)
+
+    estimator = loader.needs(device)
+    placement = estimator.place(available, tokens or _USUAL_TOKENS, execution, offload=offload_to_cpu)
+    estimator.require_storable(placement)
+    estimator.fit(placement, available.vram, execution, tokens or 1)  # refuses a length that can't fit
+    if placement.blocks.resident < estimator.blocks.count:
+        log.warning("blocks are streamed: %s", estimator.blocks.describe(placement.blocks))
     # Without a limit, memory that was busy at loading may be free by the time a step runs.
-    model = loader.transformer(device, execution, residence, room.vram if max_vram else None)
+    model = loader.transformer(device, execution, placement, available.vram if max_vram else None)
     if recipe:
         model.follow(recipe.sigmas, (recipe.flow_shift, recipe.audio_shift))
     return model

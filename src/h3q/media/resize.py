@@ -1,10 +1,71 @@
-"""The sizes at which the models see pictures and videos."""
+"""The sizes at which the models see keyframes and references."""
 
-from diffusers.modular_pipelines.minimax_h3.modular_pipeline import resolve_canvas_size
+import math
+
+from PIL import Image
 
 from h3q.spec import DEFAULT_HEIGHT, DEFAULT_WIDTH, GRID
 
+Size = tuple[int, int]  # width and height
+RefSize = str | int  # "match", "max", "original" or a short edge
 
-def canvas_for(width: float, height: float) -> tuple[int, int]:
-    rows, columns = resolve_canvas_size(width, height, GRID, DEFAULT_HEIGHT, DEFAULT_WIDTH * DEFAULT_HEIGHT)
-    return columns, rows
+ORIGINAL_SHORT_EDGE = 2048  # of a reference image in MiniMax's own pipeline
+
+
+def nearest_on_grid(side: float) -> int:
+    """Round a length in pixels to the nearest whole number of tokens, at least one."""
+    return max(GRID, round(side / GRID) * GRID)
+
+
+def canvas_for(width: float, height: float) -> Size:
+    """Return the canvas that H3 was trained on for a shape: a short edge of 768, and at most the area of 1344x768."""
+    ratio = width / height
+    if ratio >= 1:
+        width, height = DEFAULT_HEIGHT * ratio, DEFAULT_HEIGHT
+    else:
+        width, height = DEFAULT_HEIGHT, DEFAULT_HEIGHT / ratio
+    scale = min(1.0, (DEFAULT_WIDTH * DEFAULT_HEIGHT / (width * height)) ** 0.5)
+    return nearest_on_grid(width * scale), nearest_on_grid(height * scale)
+
+
+def reference_image_size(size: Size, canvas: Size, rule: RefSize) -> Size:
+    """Return the size of a reference image under a ``--ref-size`` rule, for a clip of size ``canvas``."""
+    width, height = size
+    if rule == "match":
+        scale = min(1.0, math.sqrt(math.prod(canvas) / (width * height)))
+    elif rule == "max":
+        scale = min(1.0, ORIGINAL_SHORT_EDGE / min(size))
+    elif rule == "original":
+        scale = ORIGINAL_SHORT_EDGE / min(size)
+    else:
+        scale = int(rule) / min(size)
+    return nearest_on_grid(width * scale), nearest_on_grid(height * scale)
+
+
+def reference_video_size(width: float, height: float, rule: RefSize) -> Size:
+    """Return the size of a reference video: the canvas of its shape. Only the rule ``original`` enlarges it."""
+    canvas = canvas_for(width, height)
+    if rule != "original" and width * height < math.prod(canvas):
+        return nearest_on_grid(width), nearest_on_grid(height)
+    return canvas
+
+
+def distortion(before: tuple[float, float], after: Size) -> float:
+    """Return how much wider or taller one shape is than another, such as 0.25."""
+    ratio = (before[0] / before[1]) / (after[0] / after[1])
+    return max(ratio, 1 / ratio) - 1
+
+
+def stretch(image: Image.Image, size: Size) -> Image.Image:
+    """Resize an image to a size, whatever its shape."""
+    return image.resize(size, Image.Resampling.LANCZOS)
+
+
+def cover(image: Image.Image, size: Size) -> Image.Image:
+    """Resize an image until it covers a size, and cut off equally on both sides what is left over."""
+    width, height = size
+    scale = max(width / image.width, height / image.height)
+    resized = stretch(image, (max(width, round(image.width * scale)), max(height, round(image.height * scale))))
+    left = (resized.width - width) // 2
+    top = (resized.height - height) // 2
+    return resized.crop((left, top, left + width, top + height))

@@ -1,1 +1,1 @@
-"""From a prompt to a clip: diffusers supplies conditioning, packing, schedulers and VAEs around our transformer."""
+"""From a prompt to a clip: options become a request, which is planned, encoded, denoised, decoded and written."""

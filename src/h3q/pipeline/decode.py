@@ -1,101 +1,148 @@
-"""From finished latents to an mp4: the last stage of ``generate``, and all of ``h3q decode``."""
+"""The decoding stage: from finished latents to an mp4. If one stream is unusable, the other is still saved."""
 
 import json
-from collections import deque
+import logging
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any
 
-import torch
+from torch import Tensor
 
-from h3q.checkpoint.kinds import AUDIO, VIDEO
-from h3q.config import ModelConfig
-from h3q.console import ConsoleReporter
-from h3q.errors import H3QError
-from h3q.kernels.backend import pick_device
-from h3q.loading.components import open_vaes
-from h3q.loading.paths import download_components
-from h3q.media.write import write_mp4
+from h3q import spec
+from h3q.arithmetic import ceil_div
+from h3q.errors import H3QError, printable
+from h3q.media.write import fit_audio, write_wav, writing_mp4
 from h3q.models import video_decoder
+from h3q.models.audio_vae import decode_audio
 from h3q.models.component import Component
-from h3q.models.vae import decode_audio
-from h3q.outputs import atomic_write, check_output
-from h3q.paths import PathLike, user_path
-from h3q.pipeline.latents import Latents, load_latents
-from h3q.pipeline.planner import Decoding, Planner
-from h3q.pipeline.turns import turn
+from h3q.outputs import atomic_write
+from h3q.pipeline.latents import Settings
+from h3q.pipeline.model_cache import ModelCache
+from h3q.pipeline.plan import DECODING, DecodingPlan
+from h3q.pipeline.settings import with_decoders
+from h3q.pipeline.stage import Events, ProgressCounter, StageRunner
 from h3q.runtime.distributed import ParallelGroup
-from h3q.runtime.memory import available_memory
-from h3q.runtime.offload import LayerOffloader
+from h3q.sampling.latents import Latents
+
+log = logging.getLogger(__name__)
 
 
-def check_clip_path(path: Path, *, force: bool) -> None:
-    if path.suffix.lower() != ".mp4":
-        raise H3QError(f"{path} doesn't end in .mp4, the only format that h3q writes. Change its name.")
-    check_output(path, force=force)
+class _UnusableVideo(Exception):
+    """The video can't be decoded, as opposed to written. Its argument says why."""
 
 
+@dataclass(frozen=True)
 class Decoder:
-    """Holds the video decoder's blocks, once the first clip has loaded them."""
+    """Decodes and writes clips. Every rank decodes its share of the tiles, and rank 0 writes."""
 
-    def __init__(
-        self, video_vae: Component, audio_vae: Component, device: torch.device, decoding: Decoding, ranks: ParallelGroup
+    stages: StageRunner
+    cache: ModelCache
+    video_vae: Component
+    audio_vae: Component
+    plan: DecodingPlan
+    ranks: ParallelGroup
+
+    def write(
+        self,
+        path: Path,
+        latents: Latents,
+        settings: Settings,
+        *,
+        force: bool,
+        on_written: Callable[[], None] = lambda: None,
+    ) -> Events[None]:
+        """Write one clip, with ``settings`` in its comment. ``on_written`` is called before any further event."""
+
+        def work(progress: ProgressCounter) -> None:
+            with closing(self._video_chunks(latents.video, settings["frames"], progress)) as chunks:
+                if self.ranks.is_main:
+                    self._write_streams(path, latents, chunks, settings, force=force)
+                else:
+                    _discard(chunks)
+            on_written()
+
+        return self.stages.run_counted(DECODING, self._block_runs(latents), work)
+
+    def _write_streams(
+        self, path: Path, latents: Latents, chunks: Iterator[Tensor], settings: Settings, *, force: bool
     ) -> None:
-        self.video_vae, self.audio_vae, self.device, self.decoding = video_vae, audio_vae, device, decoding
-        self.ranks = ranks
-        self._blocks: LayerOffloader[video_decoder.DecoderBlock] | None = None
+        audio, audio_fault = self._try_audio(latents.audio, settings["frames"])
+        if audio is not None:  # otherwise the clip mustn't pass for finished when a run is resumed
+            settings = with_decoders(settings, self.video_vae, self.audio_vae)
+        width, height = _clip_size(latents)
+        colours: set[int] = set()
+        try:
+            with (
+                atomic_write(path, force=force) as partial,
+                writing_mp4(partial, width, height, audio, json.dumps(settings)) as write_chunk,
+            ):
+                for chunk in chunks:
+                    write_chunk(chunk)
+                    if len(colours) <= 1:
+                        colours |= {int(extreme) for extreme in chunk.aminmax()}
+        except _UnusableVideo as fault:
+            rescue = "" if audio is None else f" The audio alone is saved as {_save_audio_alone(path, audio)}."
+            raise H3QError(f"{fault}{rescue}") from fault
+        if audio is None:
+            raise H3QError(f"{audio_fault} The video is saved without audio as {path}.")
+        if len(colours) == 1:
+            log.warning("the video of %s is blank; `h3q validate` can check the model's files", printable(path))
+        if audio.min() == audio.max():
+            log.warning("the audio of %s is silent; `h3q validate` can check the model's files", printable(path))
 
-    def write(self, path: Path, latents: Latents, settings: dict[str, Any], *, force: bool) -> None:
-        sound = decode_audio(self.audio_vae, latents.audio, self.device) if self.ranks.is_main else None
-        if self._blocks is None:
-            self._blocks = LayerOffloader(video_decoder.block_specs(self.video_vae), self.device, self.decoding.blocks)
-        frames, ratio = settings["frames"], self.video_vae.model.spatial_compression_ratio
-        runs = video_decoder.decode_video(
-            self.video_vae, self._blocks, latents.video, frames, self.decoding.tiles_at_once, self.ranks
-        )
-        if sound is None:
-            deque(runs, maxlen=0)
-            return
-        shape = frames, ratio * latents.video.shape[3], ratio * latents.video.shape[4]
-        with atomic_write(path, force=force) as partial:
-            write_mp4(partial, runs, shape, sound, self.audio_vae.model.config.sampling_rate, json.dumps(settings))
+    def _try_audio(self, latents: Tensor, frames: int) -> tuple[Tensor | None, str]:
+        """Return the audio's samples, or None and the reason."""
+        if not latents.isfinite().all():
+            return None, _non_finite("audio")
+        try:
+            return fit_audio(decode_audio(self.audio_vae, latents, self.stages.device), frames), ""
+        except H3QError as fault:
+            return None, str(fault)
+
+    def _video_chunks(self, latents: Tensor, frames: int, progress: ProgressCounter) -> Generator[Tensor, None, None]:
+        if not latents.isfinite().all():
+            raise _UnusableVideo(_non_finite("video"))
+        try:
+            blocks = self.cache.decoder_blocks(self.video_vae, self.plan.blocks, lambda: progress.advance(0))
+            yield from video_decoder.decode_video(
+                self.video_vae, blocks, latents, frames, self.plan.tiles_at_once, self.ranks, progress.advance
+            )
+        except H3QError as fault:
+            raise _UnusableVideo(str(fault)) from fault
+
+    def _block_runs(self, latents: Latents) -> int:
+        """Return how many times this rank runs one of the decoder's blocks."""
+        width, height = _clip_size(latents)
+        tiles = self.ranks.partition(video_decoder.tile_count(self.video_vae, height, width))[self.ranks.rank]
+        passes = ceil_div(tiles.stop - tiles.start, self.plan.tiles_at_once)
+        chunks = max(1, latents.shape.frames // spec.CHUNK_LATENTS)
+        return int(chunks * passes * self.video_vae.model.config.decoder_num_layers)
 
 
-def decode(
-    latents: PathLike,
-    output: PathLike,
-    *,
-    model: PathLike | None = None,
-    vae: PathLike | None = None,
-    audio_vae: PathLike | None = None,
-    comfy_models: PathLike | None = None,
-    max_vram: float | None = None,
-    max_ram: float | None = None,
-    offload_to_cpu: bool = False,
-    device: str | torch.device | None = None,
-    force: bool = False,
-    progress: bool = True,
-) -> Path:
-    """Finish a run from its saved latents, which are left in place. The options are those of ``Pipeline``."""
-    path, output, report = Path(latents).expanduser(), Path(output).expanduser(), ConsoleReporter(progress)
-    saved, settings = load_latents(path)
-    if saved.steps_done < settings["steps"]:
-        raise H3QError(
-            f"{path} is from step {saved.steps_done} of {settings['steps']}. Repeat its command with --resume."
-        )
-    check_clip_path(output, force=force)
-    device = pick_device(device)
-    files = (user_path(file) if file else None for file in (None, None, None, vae, audio_vae, comfy_models))
-    config = ModelConfig(model, *files)  # type: ignore
-    video, audio = open_vaes(download_components(config, (VIDEO, AUDIO), "t2va", lambda *_: None), config, device)
-    for part, rows in ((video, saved.video), (audio, saved.audio)):
-        if rows.shape[1] != part.model.config.latent_channels or not rows.isfinite().all():
-            raise H3QError(f"{path} is damaged, or was not made for {part.path}. Use the VAEs of the same model.")
-    planner = Planner(device, available_memory(device, max_vram, max_ram), offload_to_cpu, video, audio)
-    height, width = (side * video.model.spatial_compression_ratio for side in saved.video.shape[3:])
-    decoding, stage, _ = planner.decoding(width, height, settings["frames"])
-    if planner.overflow([stage]):
-        raise planner.refusal(stage, ", or decode with --device cpu")
-    with turn(report, "decoding", device):
-        Decoder(video, audio, device, decoding, ParallelGroup()).write(output, saved, settings, force=force)
-    report.say(f"wrote {output}")
-    return output
+def _clip_size(latents: Latents) -> tuple[int, int]:
+    return latents.shape.width * spec.PIXELS_PER_LATENT, latents.shape.height * spec.PIXELS_PER_LATENT
+
+
+def _non_finite(stream: str) -> str:
+    return f"the {stream}'s latents hold NaN or infinity, so the transformer or a LoRA may be damaged. Validate them."
+
+
+def _discard(chunks: Iterator[Tensor]) -> None:
+    try:
+        for _ in chunks:
+            pass
+    except _UnusableVideo as fault:
+        raise H3QError(str(fault)) from fault
+
+
+def _save_audio_alone(clip: Path, audio: Tensor) -> Path:
+    """Write a WAV beside the clip's place, under a name that no file has, and return its path."""
+    for attempt in count(1):
+        path = clip.with_name(f"{clip.stem}.wav" if attempt == 1 else f"{clip.stem}-{attempt}.wav")
+        if not (path.exists() or path.is_symlink()):
+            break
+    with atomic_write(path, force=False) as partial:
+        write_wav(partial, audio)
+    return path

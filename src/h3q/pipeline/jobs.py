@@ -1,88 +1,122 @@
-"""One clip of a command: its names on disk, the settings that define it, and how far it has got."""
+"""The clips of a call: their seeds, their names on disk, and how far each has got."""
 
-import hashlib
+import secrets
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from h3q.checkpoint.io.stored import OpenFile
+from h3q.config import RANDOM_SEED, OutputConfig
 from h3q.errors import H3QError
-from h3q.outputs import check_output
-from h3q.pipeline.decode import check_clip_path
-from h3q.pipeline.latents import Latents, latents_path, load_latents, save_latents
-from h3q.pipeline.request import Request
+from h3q.models.text_input import PromptTokens
+from h3q.outputs import check_output, claim_output
+from h3q.pipeline.latents import Settings, is_latents_file, latents_path, load_latents
+from h3q.pipeline.request import Call, Request
+from h3q.sampling.samplers import SamplerState
 
-_SAMPLE_BYTES, _SAMPLES = 2**14, 64
+MAX_CLIPS = 10_000
+_RANDOM_SEEDS = 2**32
 
 
-@dataclass
-class Job:
-    request: Request
+class Target(NamedTuple):
+    """One clip that was asked for."""
+
+    prompt: str
+    seed: int
     path: Path
-    settings: dict[str, Any] | None = None
-    latents: Latents | None = None
+
+
+@dataclass(eq=False)
+class Job:
+    """A clip that is being made."""
+
+    path: Path
+    request: Request
+    tokens: PromptTokens
+    settings: Settings
+    replaces_clip: bool = False
+    state: SamplerState | None = None  # the latest that it could go on from, on the CPU
+    steps_reported: int = 0
 
     @property
-    def denoised(self) -> bool:
-        return self.latents is not None and self.latents.steps_done == self.request.steps
-
-    def define(self, shared: dict[str, Any], *, resume: bool) -> None:
-        """``shared`` is everything else that the clip depends on. Saved latents must have been made with the same."""
-        self.settings = asdict(self.request) | {"sigmas": list(self.request.sigmas or ()) or None} | shared
-        if resume and (path := latents_path(self.path)).exists():
-            self.latents, saved = load_latents(path)
-            if changed := [name for name, value in self.settings.items() if saved.get(name) != value]:
-                raise H3QError(
-                    f"{path} was made with another {changed[0]}. Repeat its command, or start over with --force."
-                )
-
-    def advance(self, latents: Latents, *, save: bool) -> None:
-        assert self.settings is not None
-        self.latents = latents
-        if save:
-            save_latents(latents_path(self.path), latents, self.settings)
+    def is_denoised(self) -> bool:
+        return self.state is not None and self.state.steps_done == self.request.steps
 
 
-def make_jobs(request: Request, prompts: Sequence[str], seeds: Sequence[int], output: Path) -> list[Job]:
-    jobs = []
-    for i, prompt in enumerate(prompts, 1):
-        for seed in dict.fromkeys(seeds):
-            stem = output.stem + f"-prompt{i}" * (len(prompts) > 1) + f"-seed{seed}" * (len(set(seeds)) > 1)
-            jobs.append(Job(replace(request, prompt=prompt, seed=seed), output.with_stem(stem)))
-    return jobs
+def list_targets(call: Call) -> list[Target]:
+    """Return a clip for each prompt and seed. With several, each name gains ``-promptN`` or ``-seedN``."""
+    check_clip_name(call.path)
+    if len(call.prompts) * len(call.clip.seed) > MAX_CLIPS:
+        raise H3QError(f"the prompts and seeds make more than {MAX_CLIPS:,} clips, the limit. Give fewer at a time.")
+    stems = [call.path.stem]
+    if len(call.prompts) > 1:
+        stems = [f"{call.path.stem}-prompt{i + 1}" for i in range(len(call.prompts))]
+    seeds = _choose_seeds(call, [call.path.with_stem(stem) for stem in stems])
+    targets = []
+    for prompt, stem in zip(call.prompts, stems, strict=True):
+        for seed in seeds:
+            name = f"{stem}-seed{seed}" if len(seeds) > 1 else stem
+            targets.append(Target(prompt, seed, call.path.with_stem(name)))
+    return targets
 
 
-def unfinished(jobs: list[Job], *, force: bool, resume: bool) -> list[Job]:
-    """Check each job's outputs. When several are resumed, those whose clip is there are done."""
-    if resume and len(jobs) > 1 and not force:
-        jobs = [job for job in jobs if not job.path.exists()]
-    for job in jobs:
-        check_clip_path(job.path, force=force)
-        if (saved := latents_path(job.path)).exists() and not (resume or force):
-            raise H3QError(f"{saved} holds an earlier run. Go on with --resume, or start over with --force.")
-        check_output(saved, force=True)
-    return jobs
+def _choose_seeds(call: Call, paths: list[Path]) -> list[int]:
+    """Draw the seeds that are -1. A run that is resumed keeps the one that it drew."""
+    if call.output.resume and RANDOM_SEED in call.clip.seed:
+        if len(call.clip.seed) > 1:
+            raise H3QError("--resume can't tell which seeds were drawn. Give those that the run printed, with -s.")
+        for path in paths:
+            check_output(latents_path(path), force=True)
+            if latents_path(path).exists():
+                seed = load_latents(latents_path(path)).settings.get("seed")
+                if type(seed) is int and 0 <= seed < 2**64:
+                    return [seed]
+    seeds = [secrets.randbelow(_RANDOM_SEEDS) if seed == RANDOM_SEED else seed for seed in call.clip.seed]
+    return list(dict.fromkeys(seeds))
 
 
-def defined(jobs: list[Job], schedule: dict[str, Any], shared: dict[str, Any], *, resume: bool) -> list[Job]:
-    for job in jobs:
-        job.request = replace(job.request, **schedule)
-        job.define(shared, resume=resume)
-    return jobs
+def check_clip_name(path: Path) -> None:
+    """Refuse a name that isn't an mp4's."""
+    if path.suffix.lower() != ".mp4":
+        raise H3QError(f"{path} doesn't end in .mp4, the only format that h3q writes. Change its name.")
 
 
-def fingerprint(files: Sequence[Path]) -> str:
-    """Names a part by its sizes and a few samples, since hashing 20 GB would take longer than a step."""
-    digest = hashlib.sha256()
-    for file in map(OpenFile, files):
-        digest.update(str(file.size).encode())
-        for start in range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)):
-            digest.update(file.read(start, _SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+def check_outputs(path: Path, output: OutputConfig, inputs: Sequence[Path]) -> None:
+    """Refuse a clip or a latents file that mustn't be written. What ``--resume`` finds is compared later."""
+    check_output(path, force=output.force or output.resume, inputs=inputs)
+    saved = latents_path(path)
+    check_output(saved, force=True, inputs=inputs)
+    if not saved.exists():
+        return
+    if not is_latents_file(saved):
+        raise H3QError(f"{saved} is not from h3q, which saves latents under that name. Move it, or rename the output.")
+    if not (output.resume or output.force):
+        raise H3QError(f"{saved} holds an earlier run. Go on with --resume, or start over with --force.")
 
 
-def media_hash(path: Path) -> str:
-    """Of every byte: retouching an uncompressed picture changes neither its size nor most samples."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+class Claims:
+    """The output names that a run holds against other runs. Each takes an open file, so only a few are held."""
+
+    MOST_AHEAD = 64
+
+    def __init__(self) -> None:
+        self._held: dict[Path, ExitStack] = {}
+
+    def take(self, path: Path) -> bool:
+        """Hold a clip's name, and return whether it wasn't held already."""
+        if path in self._held:
+            return False
+        claim = ExitStack()
+        claim.enter_context(claim_output(path.with_suffix(".mp4")))  # names that differ in its case share latents
+        self._held[path] = claim
+        return True
+
+    def release(self, path: Path) -> None:
+        """Give up a name, if it is held."""
+        self._held.pop(path, ExitStack()).close()
+
+    def close(self) -> None:
+        """Give up every name."""
+        for path in list(self._held):
+            self.release(path)

@@ -1,198 +1,258 @@
-"""The memory plan: for each stage, what waits where and the peak that follows. It needs no weights."""
+"""Choosing a memory plan from headers alone."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
-import psutil
 import torch
 
+from h3q import spec
 from h3q.arithmetic import GIB
-from h3q.console import size_text
 from h3q.errors import H3QError
-from h3q.models import text_encoder, vae, video_decoder
+from h3q.media.write import QUEUED_CHUNKS
+from h3q.models import audio_vae, text_encoder, video_decoder, video_encoder
 from h3q.models.component import Component
 from h3q.models.dit.execution import ExecutionConfig
-from h3q.models.dit.placement import BUDGETS, CHEAP_BUDGET, MemoryEstimator, TransformerPlacement
-from h3q.pipeline.request import Request
+from h3q.models.dit.placement import BUDGETS, MemoryEstimator, TransformerPlacement
+from h3q.pipeline.plan import CONDITIONING, DECODING, DENOISING, TEXT_ENCODER, DecodingPlan, Keep, Plan, StagePlan
+from h3q.pipeline.request import Request, smaller_requests
+from h3q.pipeline.workload import Workload
 from h3q.runtime.memory import MemorySize, StackFootprint, limit_for
 from h3q.runtime.offload import Placement
-from h3q.spec import FPS, GRID, encoded_frames, latent_lengths
 
 _NOTHING = MemorySize(0, 0)
-_LIBRARY_VRAM = 2**26  # cuBLAS's and cuDNN's workspaces
-_LIBRARY_RAM = 1.1 * GIB  # the CUDA libraries, Triton and the video encoder, which load when first used
-_LATER_LIBRARY_RAM = 0.5 * GIB  # the part of that which the text encoder doesn't load for text alone
-_PROMPT_ROW_RAM = 40_000  # a token's states before and after the refiner, and what making them leaves in the heap
-
-
-class Sizes(NamedTuple):
-    text_tokens: int  # with those of pictures and videos
-    patches: int  # the most that the vision tower sees at once
-    condition_tokens: int
-    frames_at_once: int  # the most that the video encoder sees: 17, 1 for pictures, or 0 if it isn't needed
-    pixels_at_once: int
-    longest_sound: int  # samples
-
-    def tokens(self, request: Request) -> int:
-        return self.text_tokens + self.condition_tokens + request.tokens
-
-
-def sizes_of(prompt_tokens: int, state: dict[str, Any]) -> Sizes:
-    """``state`` holds the keyframes and references as the models will see them."""
-    references = state.get("normalized_references") or []
-    pictures = [*(state.get("keyframes") or []), *(ref.image for ref in references if ref.kind == "image")]
-    areas = [picture.width * picture.height for picture in pictures]
-    videos = [(len(ref.frames), ref.frames[0].size // 3) for ref in references if ref.kind == "video"]
-    stills, films = sum(areas) // GRID**2, sum(-(-frames // FPS) * area for frames, area in videos) // GRID**2
-    conditions = stills + sum(latent_lengths(encoded_frames(frames))[0] * area for frames, area in videos) // GRID**2
-    conditions += sum(ref.audio.shape[1] // 400 for ref in references if ref.has_audio)
-    at_once = 17 if videos else int(bool(areas)), max([17 * area for _, area in videos] + areas, default=0)
-    sound = max((ref.audio.shape[1] for ref in references if ref.has_audio), default=0)
-    text_tokens = prompt_tokens + stills + films + 10 * len(references)
-    return Sizes(text_tokens, 4 * max(stills, films), conditions, *at_once, sound)
+# On a GPU: cuBLAS's and cuDNN's workspaces; and the CUDA libraries, Triton and x264, which load when first used.
+_LIBRARIES = MemorySize(2**26, 1.1 * GIB)
+# The part of that RAM which is not yet loaded while the text encoder runs.
+_UNLOADED_FOR_TEXT = 0.5 * GIB
+_UNLOADED_FOR_VISION = 0.1 * GIB
+_TEXT_TOKEN_RAM = 40_000  # a token's states before and after the refiner, and what making them leaves in the heap
+_ENCODED_TOKEN_RAM = 10_240  # a token's states alone, for a prompt that waits its turn
 
 
 @dataclass(frozen=True)
-class Stage:
-    name: str
+class Machine:
+    """The memory that a run may use."""
+
+    device: torch.device
+    available: MemorySize
+    process_ram: float  # what the process holds without any model
+    offload: bool  # keep no layer on the device
+
+    @property
+    def _libraries(self) -> MemorySize:
+        return _LIBRARIES if self.device.type == "cuda" else _NOTHING
+
+    def left_beside(self, held: MemorySize = _NOTHING) -> MemorySize:
+        """Return what a stage may use while other models hold some memory."""
+        return self.available - self._libraries - held
+
+    def stage(self, name: str, own: MemorySize, details: str) -> StagePlan:
+        """Return a stage's plan, given what the models take in it."""
+        return StagePlan(name, own + self._libraries + MemorySize(0, self.process_ram), details)
+
+    def fits(self, stage: StagePlan) -> bool:
+        """Return whether the device has room for a stage."""
+        return stage.peak.vram <= self.available.vram
+
+    def memory_error(self, stage: StagePlan, alternative: str = "") -> H3QError:
+        """Return the refusal of a stage that doesn't fit."""
+        needed = limit_for(stage.peak.vram)
+        allowed = limit_for(self.available.vram, round_up=False)
+        return H3QError(
+            f"the {stage.name} stage needs {needed} on {self.device}, and may use {allowed}. "
+            f"Allow {needed}{alternative}."
+        )
+
+
+class Decoding(NamedTuple):
+    """The decoding stage's choices and their cost."""
+
+    plan: DecodingPlan
     peak: MemorySize
-    how: str
-    download: int = 0
+    held: MemorySize  # between clips
+    details: str
 
 
 @dataclass(frozen=True)
-class Decoding:
-    blocks: Placement
-    tiles_at_once: int
+class DecodingPlanner:
+    """Plans the decoding of a clip."""
 
+    machine: Machine
+    video_vae: Component
+    audio_vae: Component
 
-@dataclass(frozen=True)
-class Plan:
-    stages: list[Stage]
-    text: Placement
-    residence: TransformerPlacement
-    execution: ExecutionConfig
-    decoding: Decoding
+    @cached_property
+    def blocks(self) -> StackFootprint:
+        return StackFootprint.of(video_decoder.block_specs(self.video_vae), self.machine.device)
 
-    def lines(self) -> list[str]:
-        return [
-            f"{stage.name:<13} VRAM {stage.peak.vram / GIB:5.2f} GiB   RAM {stage.peak.ram / GIB:5.2f} GiB   "
-            f"download {size_text(stage.download):>8}   {stage.how}"
-            for stage in self.stages
-        ]
+    def plan(self, width: int, height: int, frames: int, available: MemorySize, *, offload: bool) -> Decoding:
+        """Prefer more tiles at once to more resident blocks, since then the blocks are streamed fewer times."""
+        pixels = MemorySize(0, (QUEUED_CHUNKS + 1) * spec.CHUNK_FRAMES * 3 * width * height)
+        room = available - pixels
+        for tiles in range(video_decoder.tile_count(self.video_vae, height, width), 0, -1):
+            work = video_decoder.work_bytes(self.video_vae, height, width, tiles, self.machine.device)
+            placement = self.blocks.place(room, work, offload=offload)
+            if self.blocks.peak(placement, work) <= room.vram:
+                break
+        held = self.blocks.held(placement)
+        audio_vram = held.vram + audio_vae.decoding_bytes(self.audio_vae, frames / spec.FPS)
+        vram = max(self.blocks.peak(placement, work), audio_vram)
+        if vram > room.vram and not offload:
+            return self.plan(width, height, frames, available, offload=True)
+        peak = MemorySize(vram, self.blocks.loading(placement).ram) + pixels
+        details = f"layers: {self.blocks.describe(placement)}; tiles at once: {tiles}"
+        return Decoding(DecodingPlan(placement, tiles), peak, held, details)
 
 
 @dataclass(frozen=True)
 class Planner:
-    device: torch.device
-    room: MemorySize
-    offload: bool
+    """Plans a whole call."""
+
+    machine: Machine
+    encoder: Component
+    transformer: MemoryEstimator
     video_vae: Component
     audio_vae: Component
+    execution: ExecutionConfig
+    workload: Workload
 
-    def decoding(
-        self, width: int, height: int, frames: int, beside: MemorySize = _NOTHING
-    ) -> tuple[Decoding, Stage, MemorySize]:
-        """Also returns what its blocks hold. More tiles at once come before resident blocks: fewer passes stream."""
-        stack, room = StackFootprint.of(video_decoder.block_specs(self.video_vae), self.device), self._left(beside)
-        for tiles in range(video_decoder.tile_count(self.video_vae, height, width), 0, -1):
-            work = video_decoder.work_bytes(self.video_vae, height, width, tiles, self.device)
-            placement = stack.place(room, work, offload=self.offload)
-            if stack.peak(placement, work) <= room.vram:
-                break
-        vram = max(stack.peak(placement, work), vae.audio_work_bytes(self.audio_vae, frames / FPS))
-        peak = MemorySize(vram, stack.loading(placement).ram + 2 * 17 * 3 * width * height)
-        stage = self._stage("decoding", peak, beside, f"layers: {stack.describe(placement)}; tiles at once: {tiles}")
-        return Decoding(placement, tiles), stage, stack.held(placement)
+    def choose(self, request: Request, *, keep_loaded: bool) -> Plan:
+        """Return the plan that keeps the most models loaded, or refuse a request that no plan fits."""
+        if keep_loaded:
+            kept = self.plan(request, Keep.EVERYTHING)
+            if self._is_usable(kept):
+                return kept
+        leanest = self.plan(request, Keep.NOTHING)
+        if not self.machine.fits(leanest.largest_stage):
+            raise self.machine.memory_error(leanest.largest_stage, self._suggest_smaller(request))
+        self.transformer.require_storable(leanest.transformer)
+        if self.workload.clips > 1:
+            one_by_one = self.plan(request, Keep.BETWEEN_CLIPS)
+            if self._is_usable(one_by_one) and self._blocks_on_disk(one_by_one) <= self._blocks_on_disk(leanest):
+                return one_by_one
+        return leanest
 
-    def whole(
-        self,
-        encoder: Component,
-        needs: MemoryEstimator,
-        execution: ExecutionConfig,
-        request: Request,
-        sizes: Sizes,
-        *,
-        prompts: int,
-        kept: bool,
-    ) -> Plan:
-        """With ``kept``, each part stays loaded through the others' stages."""
-        tokens, layers = sizes.tokens(request), StackFootprint.of(text_encoder.layer_specs(encoder), self.device)
-        language, vision = text_encoder.work_bytes(encoder, sizes.text_tokens, sizes.patches)
-        text_work = max(language, vision)
-        size, prompt = (
-            (request.width, request.height, request.frames),
-            MemorySize(0, _PROMPT_ROW_RAM * sizes.text_tokens),
-        )
-        # What stays must leave room for the other stages' work, even with all their layers streamed.
-        streaming = replace(self, offload=True)
-        others = max(layers.peak(Placement(), text_work), self._encoding(sizes), streaming.decoding(*size)[1].peak.vram)
-        residence, execution = self._denoising(needs, execution, tokens, MemorySize(others if kept else 0, prompt.ram))
-        denoising, held = needs.peak(residence, tokens, execution), needs.held(residence) if kept else _NOTHING
+    def plan(self, request: Request, keep: Keep) -> Plan:
+        """Return the fastest plan that fits, or else the leanest."""
+        size = request.width, request.height, request.frames
+        tokens = self.workload.text_tokens + self.workload.conditions.latent_tokens + request.tokens
+        estimator = self._estimator_for(request)
+        prompts = self._prompt_memory()
 
-        # A kept decoder or text encoder stays on the device only if all of it fits beside every stage's peak.
-        spare = self._left().vram - max(denoising.vram, held.vram + others)
-        decoder_bytes = sum(unit.nbytes for unit in video_decoder.block_specs(self.video_vae))
-        decoding, decoding_stage, decoder = (streaming if kept and spare < decoder_bytes else self).decoding(
-            *size, held + prompt
-        )
-        decoder = decoder if kept else _NOTHING
-        text_placement = Placement()  # used once, each layer is best read just before its turn
-        if kept or prompts > 1:
-            crowded = kept and spare - decoder.vram < layers.count * layers.each
-            text_placement = layers.place(self._left(held + decoder), text_work, offload=self.offload or crowded)
-        encoder_held = layers.held(text_placement) if kept else _NOTHING
+        # What stays loaded must leave room for the other stages' work, even with all their layers streamed.
+        reserve = _NOTHING if keep is Keep.NOTHING else self._least_for_other_stages(size, keep)
+        placement, execution = self._place_transformer(estimator, tokens, prompts, reserve)
+        denoising = estimator.peak(placement, tokens, execution)
+        transformer_held = _NOTHING if keep is Keep.NOTHING else estimator.held(placement)
+        spare_vram = self.machine.left_beside().vram - max(denoising.vram, transformer_held.vram + reserve.vram)
 
-        unloaded = _LATER_LIBRARY_RAM * layers.on_gpu * (0.2 if vision else 1)
-        text_vram = max(layers.peak(text_placement, language), layers.held(text_placement).vram + vision)
-        text_peak = MemorySize(text_vram, layers.loading(text_placement).ram - unloaded)
-        how = f"blocks: {needs.blocks.describe(residence.blocks)}; chunk budget {execution.attn_chunk_budget:g}"
-        stages = [
-            self._stage("text encoder", text_peak, held + decoder, f"layers: {layers.describe(text_placement)}"),
-            self._stage(
-                "conditioning",
-                MemorySize(self._encoding(sizes), 0),
-                held + decoder + encoder_held,
-                "the VAEs' encoders",
-            ),
-            self._stage("denoising", denoising, decoder + encoder_held + prompt, f"{tokens:,} tokens; {how}"),
-            replace(decoding_stage, peak=decoding_stage.peak + encoder_held),
-        ]
-        stages = [stage for stage in stages if stage.name != "conditioning" or sizes.frames_at_once]
-        return Plan(stages, text_placement, residence, execution, decoding)
+        # A decoder or text encoder that is kept stays on the device only if all of it fits beside every stage's peak.
+        decoder_blocks = self._decoding_planner.blocks
+        crowded = keep is not Keep.NOTHING and spare_vram < decoder_blocks.count * decoder_blocks.each
+        room = self.machine.left_beside(transformer_held + prompts)
+        decoding = self._decoding_planner.plan(*size, room, offload=self.machine.offload or crowded)
+        decoder_held = _NOTHING if keep is Keep.NOTHING else decoding.held
 
-    def overflow(self, stages: list[Stage]) -> Stage | None:
-        worst = max(stages, key=lambda stage: stage.peak.vram)
-        return worst if worst.peak.vram > self.room.vram else None
+        beside_encoders = transformer_held + decoder_held if keep is Keep.EVERYTHING else _NOTHING
+        text_layers = self._place_text_layers(keep, beside_encoders, spare_vram - decoder_held.vram)
+        text_held = self._text_layers.held(text_layers) if keep is Keep.EVERYTHING else _NOTHING
 
-    def refusal(self, stage: Stage, instead: str) -> H3QError:
-        needs, has = limit_for(stage.peak.vram), limit_for(self.room.vram, round_up=False)
-        return H3QError(
-            f"the {stage.name} stage needs {needs} on {self.device}, and may use {has}. Allow {needs}{instead}."
+        stage = self.machine.stage
+        text_details = f"layers: {self._text_layers.describe(text_layers)}"
+        stages = [stage(TEXT_ENCODER, self._text_peak(text_layers) + beside_encoders, text_details)]
+        if self._conditioning_vram:
+            peak = MemorySize(self._conditioning_vram, 0) + beside_encoders + text_held
+            stages.append(stage(CONDITIONING, peak, "the VAEs' encoders"))
+        blocks = estimator.blocks.describe(placement.blocks)
+        details = f"{tokens:,} tokens; blocks: {blocks}; chunk budget {execution.attn_chunk_budget:g}"
+        stages.append(stage(DENOISING, denoising + decoder_held + text_held + prompts, details))
+        stages.append(stage(DECODING, decoding.peak + transformer_held + text_held + prompts, decoding.details))
+        return Plan(stages, text_layers, placement, execution, decoding.plan, keep)
+
+    def _is_usable(self, plan: Plan) -> bool:
+        return self.machine.fits(plan.largest_stage) and not self.transformer.quantizes_at_every_step(plan.transformer)
+
+    def _blocks_on_disk(self, plan: Plan) -> int:
+        return self.transformer.blocks.on_disk(plan.transformer.blocks)
+
+    def _suggest_smaller(self, request: Request) -> str:
+        for smaller in smaller_requests(request):
+            if self.machine.fits(self.plan(smaller, Keep.NOTHING).largest_stage):
+                return f", or ask for {smaller.width}x{smaller.height} and {smaller.frames} frames"
+        return ""
+
+    def _estimator_for(self, request: Request) -> MemoryEstimator:
+        """Return the transformer's estimator, told how many distinct timesteps the request has."""
+        conditions = self.workload.conditions
+        condition_timesteps = int(conditions.frames_at_once > 0) + int(conditions.longest_audio > 0)
+        return replace(
+            self.transformer,
+            step_timesteps=2 + condition_timesteps,
+            schedule_timesteps=2 * request.steps + condition_timesteps,
         )
 
-    def _denoising(
-        self, needs: MemoryEstimator, execution: ExecutionConfig, tokens: int, others: MemorySize
+    def _prompt_memory(self) -> MemorySize:
+        waiting = self.workload.prompts - 1
+        return MemorySize(0, self.workload.text_tokens * (_TEXT_TOKEN_RAM + waiting * _ENCODED_TOKEN_RAM))
+
+    def _place_transformer(
+        self, estimator: MemoryEstimator, tokens: int, prompts: MemorySize, reserve: MemorySize
     ) -> tuple[TransformerPlacement, ExecutionConfig]:
-        """The blocks leave ``others`` free: on the device between steps, and in host memory throughout."""
-        room, lean = self._left(MemorySize(0, others.ram)), replace(execution, attn_chunk_budget=CHEAP_BUDGET)
-        residence = needs.place(room, tokens, execution, offload=self.offload)
-        while residence.blocks.resident and needs.held(residence).vram + others.vram > room.vram:
-            residence = needs.place(
-                MemorySize(needs.peak(residence, tokens, lean).vram - 1, room.ram), tokens, execution
-            )
-        if needs.smallest(residence, tokens, execution) > room.vram:  # the plan is refused, and says by how much
-            return residence, replace(execution, attn_chunk_budget=BUDGETS[-1])
-        return residence, needs.fit(residence, room.vram, execution, tokens)
+        room = self.machine.left_beside(prompts + MemorySize(0, reserve.ram))
+        placement = estimator.place(room, tokens, self.execution, offload=self.machine.offload, reserve=reserve.vram)
+        if estimator.smallest_peak(placement, tokens, self.execution) > room.vram:
+            return placement, replace(self.execution, attn_chunk_budget=BUDGETS[-1])
+        return placement, estimator.fit(placement, room.vram, self.execution, tokens)
 
-    def _encoding(self, sizes: Sizes) -> float:
-        at_once = sizes.frames_at_once, sizes.pixels_at_once, sizes.longest_sound
-        return vae.encoding_bytes(self.video_vae, self.audio_vae, *at_once) if sizes.frames_at_once else 0
+    def _least_for_other_stages(self, size: tuple[int, int, int], keep: Keep) -> MemorySize:
+        """Return what the stages that run beside a loaded transformer need if all their layers are read from disk."""
+        no_ram = MemorySize(self.machine.left_beside().vram, 0)
+        decoding = self._decoding_planner.plan(*size, no_ram, offload=True).peak
+        if keep is Keep.BETWEEN_CLIPS:
+            return decoding
+        text = self._text_peak(Placement())
+        return MemorySize(max(decoding.vram, text.vram, self._conditioning_vram), decoding.ram + max(0, text.ram))
 
-    def _left(self, beside: MemorySize = _NOTHING) -> MemorySize:
-        on_gpu = self.device.type == "cuda"
-        return self.room - beside - MemorySize(_LIBRARY_VRAM * on_gpu, _LIBRARY_RAM * on_gpu)
+    def _place_text_layers(self, keep: Keep, beside: MemorySize, spare_vram: float) -> Placement:
+        if keep is not Keep.EVERYTHING and self.workload.prompts == 1:
+            return Placement()  # used once, each layer is best read just before its turn
+        layers = self._text_layers
+        crowded = keep is Keep.EVERYTHING and spare_vram < layers.count * layers.each
+        room = self.machine.left_beside(beside + MemorySize(0, self.workload.conditions.processor_ram))
+        work = max(self._language_vram, self._vision_vram)
+        return layers.place(room, work, offload=self.machine.offload or crowded)
 
-    def _stage(self, name: str, peak: MemorySize, beside: MemorySize, how: str) -> Stage:
-        process = MemorySize(0, psutil.Process().memory_info().rss) + (self.room - self._left())
-        return Stage(name, peak + beside + process, how)
+    def _text_peak(self, placement: Placement) -> MemorySize:
+        layers = self._text_layers
+        vram = max(layers.peak(placement, self._language_vram), layers.held(placement).vram + self._vision_vram)
+        ram = layers.loading(placement).ram + self.workload.conditions.processor_ram
+        if layers.on_gpu:
+            ram -= _UNLOADED_FOR_VISION if self._vision_vram else _UNLOADED_FOR_TEXT
+        return MemorySize(vram, ram)
+
+    @cached_property
+    def _decoding_planner(self) -> DecodingPlanner:
+        return DecodingPlanner(self.machine, self.video_vae, self.audio_vae)
+
+    @cached_property
+    def _text_layers(self) -> StackFootprint:
+        return StackFootprint.of(text_encoder.layer_specs(self.encoder), self.machine.device)
+
+    @cached_property
+    def _vision_vram(self) -> float:
+        return text_encoder.vision_work_bytes(self.encoder, self.workload.conditions.patches)
+
+    @cached_property
+    def _language_vram(self) -> float:
+        with_vision = self.workload.conditions.patches > 0
+        return text_encoder.language_work_bytes(self.encoder, self.workload.text_tokens, with_vision=with_vision)
+
+    @cached_property
+    def _conditioning_vram(self) -> float:
+        sizes = self.workload.conditions
+        if not sizes.frames_at_once:
+            return 0
+        video = video_encoder.work_bytes(self.video_vae, sizes.frames_at_once, sizes.pixels_at_once)
+        audio = audio_vae.encoding_bytes(self.audio_vae, sizes.longest_audio) if sizes.longest_audio else 0
+        return max(video, audio)

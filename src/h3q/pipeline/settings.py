@@ -1,64 +1,88 @@
-"""The settings that define a clip's bits beyond its request: worked out, recorded, compared and announced."""
+"""The record of everything that a clip's bits depend on. It is saved with the latents and in the mp4's comment.
 
-from typing import Any
+It names no folder, since clips are shared.
+"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
 from h3q import __version__
-from h3q.checkpoint.architecture import Architecture
-from h3q.checkpoint.recipe import Recipe
-from h3q.console import ConsoleReporter
+from h3q.checkpoint.io.container import parse_object
 from h3q.errors import H3QError
 from h3q.kernels.backend import backend_for
+from h3q.media.conditions import Media
+from h3q.media.container import opened
+from h3q.models.component import Component
 from h3q.models.dit.execution import ExecutionConfig
-from h3q.pipeline.jobs import fingerprint
+from h3q.models.text_input import PromptTokens
+from h3q.pipeline.fingerprints import fingerprint, modification_times
+from h3q.pipeline.latents import Settings
 from h3q.pipeline.model_cache import Models
 from h3q.pipeline.request import Request
 from h3q.runtime.distributed import ParallelGroup
 
-
-def schedule_of(recipe: Recipe | None, arch: Architecture, flow_shift: float | None) -> dict[str, Any]:
-    """The fields of a request that depend on the checkpoint."""
-    if recipe is None:
-        return {"flow_shift": flow_shift or arch.sigma_shift_video, "audio_shift": arch.sigma_shift_audio}
-    return {name: getattr(recipe, name) for name in ("steps", "sigmas", "flow_shift", "audio_shift", "noise_scale")}
+_MAY_DIFFER_BY_RANK = ("kernels", "model_file_time")
 
 
-def shared_settings(models: Models, execution: ExecutionConfig, device: torch.device) -> dict[str, Any]:
-    """Files are named without their folders, since this goes into the mp4."""
-    loader, checkpoint = models.loader, models.loader.checkpoint
-    encoders = () if models.task == "t2va" else (models.video_vae, models.audio_vae)
+def run_settings(models: Models, media: Media, execution: ExecutionConfig, device: torch.device) -> Settings:
+    """Return what all the clips of a call share."""
+    loader = models.loader
+    checkpoint = loader.checkpoint
+    encoders = [models.video_vae, models.audio_vae] if media.conditions else []
+    files = [*checkpoint.files, *models.text_encoder.files]
+    files += [file for owner in (*encoders, *loader.loras) for file in owner.files]
     return {
-        "task": models.task,
-        "transformer": f"{fingerprint(checkpoint.files)}, {checkpoint.layout}, {loader.describe()}",
-        "text_encoder": fingerprint(models.encoder.files),
-        "vaes": [fingerprint(part.files) for part in encoders],
-        "loras": [f"{fingerprint([lora.path])}, {lora.describe()}" for lora in loader.loras],
+        "task": media.task,
+        "transformer": f"{fingerprint(checkpoint.files)}, {checkpoint.qkv_order} QKV order, {loader.describe()}",
+        "text_encoder": fingerprint(models.text_encoder.files),
+        "vaes": [fingerprint(vae.files) for vae in encoders],
+        "loras": [f"{fingerprint(lora.files)}, {lora.describe()}" for lora in loader.loras],
+        "media": list(media.digests),
         "attention": execution.describe(),
         "dtype": str(loader.dtype),
         "kernels": backend_for(device).description,
-        "versions": f"h3q {__version__}, torch {torch.__version__}",
+        "model_file_time": modification_times(files),
     }
 
 
-def check_agreement(ranks: ParallelGroup, settings: dict[str, Any]) -> None:
-    """Ranks may have different cards, but nothing else."""
-    leaders = ranks.all_gather_object(settings)[0]
-    if changed := [name for name in settings if name != "kernels" and settings[name] != leaders[name]]:
-        raise H3QError(f"it has another {changed[0]} than rank 0. Give every rank the same files and command.")
+def clip_settings(request: Request, tokens: PromptTokens, shared: Settings) -> Settings:
+    """Return one clip's settings as they read back from JSON, those that best explain a difference first."""
+    versions = {"versions": f"h3q {__version__}, torch {torch.__version__}"}
+    settings = versions | {"prompt": request.prompt} | asdict(request) | shared | {"prompt_tokens": tokens.digest}
+    return parse_object(json.dumps(settings))
 
 
-def announce(
-    report: ConsoleReporter, models: Models, request: Request, execution: ExecutionConfig, device: torch.device
-) -> None:
-    if backend_for(device).triton:  # the slow path announces itself
-        report.say(f"kernels: {backend_for(device).description}")
-    if note := models.loader.checkpoint.qkv_note:
-        report.say(note)
-    report.say(
-        f"{models.task}: {request.width}x{request.height}, {request.frames} frames ({request.seconds:.2f} s), "
-        f"{request.steps} steps, shifts {request.flow_shift:g} and {request.audio_shift:g}, "
-        f"{models.loader.describe()}, {execution.describe()}"
-    )
-    if request.sigmas:
-        report.say(f"sigmas: {', '.join(f'{sigma:.4g}' for sigma in request.sigmas)}")
+def with_decoders(settings: Settings, video_vae: Component, audio_vae: Component) -> Settings:
+    """Add what a written clip depends on beyond its latents."""
+    files = [*video_vae.files, *audio_vae.files]
+    return settings | {"decoders": f"{fingerprint(files)}, {modification_times(files)}"}
+
+
+def read_clip_settings(path: Path) -> Settings:
+    """Return the settings in a clip's comment, or nothing if h3q didn't write it."""
+    try:
+        with opened(path) as container:
+            return parse_object(container.metadata.get("comment", ""))
+    except ValueError:
+        return {}
+
+
+def first_difference(wanted: Settings, saved: Settings) -> str | None:
+    """Return the name, in words, of the first setting that was saved with another value."""
+    for name, value in wanted.items():
+        if saved.get(name) != value:
+            return name.replace("_", " ")
+    return None
+
+
+def check_ranks_agree(ranks: ParallelGroup, settings: list[Settings]) -> None:
+    """Refuse to go on unless this rank has rank 0's clips, files and options. Their cards may differ."""
+    comparable = [{name: each[name] for name in each if name not in _MAY_DIFFER_BY_RANK} for each in settings]
+    main = ranks.broadcast_from_main(lambda: comparable)
+    differences = ["number of clips"] if len(main) != len(comparable) else map(first_difference, comparable, main)
+    difference = next(filter(None, differences), None)
+    if difference:
+        raise H3QError(f"it has another {difference} than rank 0. Give every rank the same files and command.")

@@ -5,7 +5,7 @@ and are read once for a whole schedule.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,77 +17,99 @@ from h3q.models.linear import Linear, frozen
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED = 256  # timesteps kept beyond those asked for, at 10 MB of host memory each
+_SPARE_TIMESTEPS = 256  # kept beyond those asked for, at 10 MB of host memory each
 
 
 class TimeEmbedder(nn.Module):
-    """The projections' input in an unpruned model."""
+    """Turns timesteps into the projections' input, in an unpruned model."""
 
     def __init__(self, proj_in: Linear, proj_out: Linear) -> None:
         super().__init__()
-        self.proj_in, self.proj_out = proj_in, proj_out
+        self.proj_in = proj_in
+        self.proj_out = proj_out
 
-    def forward(self, t: Tensor) -> Tensor:
-        return F.silu(self.proj_out(F.silu(self.proj_in(time_features(t, self.proj_in.shape[1])))))
+    def forward(self, timesteps: Tensor) -> Tensor:
+        hidden = F.silu(self.proj_in(time_features(timesteps, self.proj_in.shape[1])))
+        return F.silu(self.proj_out(hidden))
 
 
 class TimeCurve(nn.Module):
-    """The projections' input in a pruned model: a table over t, interpolated."""
+    """Turns timesteps into the projections' input, in a pruned model, by interpolating in a table."""
 
     def __init__(self, table: Tensor) -> None:
         super().__init__()
         self.table = frozen(table)
 
-    def forward(self, t: Tensor) -> Tensor:
-        return interpolate(self.table, t)
+    def forward(self, timesteps: Tensor) -> Tensor:
+        return interpolate(self.table, timesteps)
 
 
 class AdaLN(nn.Module):
     """Projections that are small enough to stay on the device: the blocks' in order, then the final layer's."""
 
+    is_stored = False
+
     def __init__(self, time: nn.Module, projections: Sequence[Linear], dtype: torch.dtype) -> None:
         super().__init__()
-        self.time, self.projections, self.dtype = time, nn.ModuleList(projections), dtype
+        self.time = time
+        self.projections = nn.ModuleList(projections)
+        self.dtype = dtype
 
-    def prepare(self, timesteps: Tensor) -> None:
+    def prepare(self, timesteps: Tensor, on_projection: Callable[[], None] = lambda: None) -> None:
         """Do ahead of time whatever is slow about these timesteps."""
 
+    def forget_all_but(self, timesteps: Collection[float]) -> None:
+        """Free what ``prepare`` has kept for any other timestep."""
+
     def forward(self, timesteps: Tensor) -> Tensor:
-        """``[timesteps, the projections' outputs end to end]``."""
+        """Return ``[timesteps, every projection's output end to end]``."""
         return torch.cat(list(self._project(timesteps, self.projections)), dim=1)
 
-    def _project(self, timesteps: Tensor, projections: Iterable[nn.Module]) -> Iterable[Tensor]:
-        # A timestep's bits must not depend on its company. The Triton product sees to that; PyTorch's gets one row.
+    def _project(self, timesteps: Tensor, projections: Iterable[nn.Module]) -> Iterator[Tensor]:
+        # A timestep's bits must not depend on the others. The Triton product sees to that; PyTorch's gets one row.
         batches = [timesteps] if backend_for(timesteps.device).triton else timesteps.split(1)
-        inputs = [self.time(t).to(self.dtype) for t in batches]
-        return (torch.cat([projection(x) for x in inputs]) for projection in projections)
+        inputs = [self.time(batch).to(self.dtype) for batch in batches]
+        for projection in projections:
+            yield torch.cat([projection(x) for x in inputs])
 
 
 class StoredAdaLN(AdaLN):
     """Projections that are read when a new timestep needs them. Their results wait in host memory."""
 
+    is_stored = True
+
     def __init__(self, time: nn.Module, read: Callable[[torch.device], Iterable[Linear]], dtype: torch.dtype) -> None:
         super().__init__(time, [], dtype)
         self._read = read
-        self._known: dict[float, Tensor] = {}
+        self._results: dict[float, Tensor] = {}
         self._warned = False
 
-    def prepare(self, timesteps: Tensor) -> None:
+    def prepare(self, timesteps: Tensor, on_projection: Callable[[], None] = lambda: None) -> None:
         wanted = dict.fromkeys(timesteps.tolist())
-        if new := [t for t in wanted if t not in self._known]:
-            for t in [t for t in self._known if t not in wanted][:-_REMEMBERED]:
-                del self._known[t]
-            results = self._project(timesteps.new_tensor(new), self._read(timesteps.device))
-            table = torch.cat([result.cpu() for result in results], dim=1)
-            self._known |= {t: row.clone() for t, row in zip(new, table, strict=True)}
+        new = [timestep for timestep in wanted if timestep not in self._results]
+        if not new:
+            return
+        others = [timestep for timestep in self._results if timestep not in wanted]
+        self.forget_all_but({*wanted, *others[-_SPARE_TIMESTEPS:]})
+
+        pieces: dict[float, list[Tensor]] = {timestep: [] for timestep in new}
+        for result in self._project(timesteps.new_tensor(new), self._read(timesteps.device)):
+            for timestep, row in zip(new, result.cpu(), strict=True):
+                pieces[timestep].append(row.clone())
+            on_projection()
+        for timestep in new:  # one at a time, so that the results are never all held twice
+            self._results[timestep] = torch.cat(pieces.pop(timestep))
+
+    def forget_all_but(self, timesteps: Collection[float]) -> None:
+        self._results = {timestep: row for timestep, row in self._results.items() if timestep in timesteps}
 
     def forward(self, timesteps: Tensor) -> Tensor:
         values = timesteps.tolist()
-        if not self._warned and not all(t in self._known for t in values):
+        if not self._warned and not all(timestep in self._results for timestep in values):
             self._warned = True
             log.warning(
                 "each new timestep reads the AdaLN weights from the checkpoint, which is slow; "
                 "call transformer.prepare(timesteps) with the whole schedule to read them once"
             )
         self.prepare(timesteps)
-        return torch.stack([self._known[t].to(timesteps.device) for t in values])
+        return torch.stack([self._results[timestep].to(timesteps.device) for timestep in values])

@@ -1,15 +1,135 @@
-"""What diffusers reads from a transformer, and checks of what it passes to one."""
+"""The interface of diffusers' ``MiniMaxH3Transformer3DModel``, on top of ``Transformer.predict``.
 
+diffusers passes only rows, positions and timesteps. So the segments, the step's place in its schedule and the start of
+a new clip are all worked out here from those.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from h3q.checkpoint.architecture import MODALITIES, PATCH, Architecture
+from h3q.checkpoint.architecture import MODALITIES, PATCH, PATCH_AREA, Architecture
 from h3q.errors import H3QError
-from h3q.models.linear import Linear
+from h3q.generators import finish
+from h3q.kernels.routing import Segment
+from h3q.models.dit.execution import ExecutionConfig
+from h3q.models.dit.segments import packed_segments
+from h3q.models.dit.step_cache import StepCache
+from h3q.sampling.packing import PackedSequence, RowTimesteps
+from h3q.sampling.schedules import Schedule, StepPosition, StreamPair
+from h3q.spec import shift_sigma
+
+_SAME_SIGMA = 2e-3  # a host's sigma is one of the schedule's if it is this close
 
 
-def diffusers_config(arch: Architecture) -> SimpleNamespace:
+class DiffusersAdapter(nn.Module, ABC):
+    """What diffusers' pipeline reads from a transformer and calls on it."""
+
+    def __init__(self, architecture: Architecture, execution: ExecutionConfig) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.execution = execution
+        self.config = _diffusers_config(architecture)
+        self.schedule = Schedule((), architecture.sigma_shift_video, architecture.sigma_shift_audio)
+        self.cache = StepCache()
+        self._last_sigma = 0.0
+
+    @abstractmethod
+    def predict(
+        self,
+        video: Tensor,
+        audio: Tensor,
+        text: Tensor,
+        sequence: PackedSequence,
+        timesteps: RowTimesteps,
+        position: StepPosition,
+        cache: StepCache | None = None,
+    ) -> Generator[int, None, tuple[Tensor, Tensor]]: ...
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        audio_hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        timestep: Tensor,
+        timestep_indices: Tensor,
+        token_tags: Tensor,
+        position_ids: Tensor,
+        video_indices: Tensor,
+        audio_indices: Tensor,
+        text_indices: Tensor,
+        attention_kwargs: dict[str, Any] | None = None,
+        return_dict: bool = True,
+    ) -> Any:
+        """Predict clean minus noise for the video and audio rows. Arguments and result are as in diffusers."""
+        unused = [name for name, value in (attention_kwargs or {}).items() if (name, value) != ("scale", 1)]
+        if unused:
+            raise H3QError(f"attention_kwargs has {', '.join(unused)}, which this transformer can't apply. Remove it.")
+        arch = self.architecture
+        _check_rows(timestep, timestep_indices, token_tags, position_ids)
+        for name, rows, indices, width in (
+            ("hidden_states", hidden_states, video_indices, arch.latents_dim * PATCH_AREA),
+            ("audio_hidden_states", audio_hidden_states, audio_indices, arch.audio_latents_dim),
+            ("encoder_hidden_states", encoder_hidden_states, text_indices, arch.text_dim),
+        ):
+            _check_shape(name, rows, (len(hidden_states), len(indices), width))
+            _check_range(f"the indices of {name}", indices, len(position_ids))
+
+        segments: Sequence[Segment] = ()
+        if self.execution.router or self.execution.cache:
+            segments = packed_segments(position_ids.float(), video_indices, audio_indices)
+        sequence = PackedSequence(position_ids, token_tags, video_indices, audio_indices, text_indices, segments)
+        timesteps = RowTimesteps(timestep.float(), timestep_indices)
+        sigma = _video_sigma(timesteps, video_indices)
+        inputs = hidden_states, audio_hidden_states, encoder_hidden_states
+        position = find_position(self.schedule, sigma)
+        video, audio = finish(self.predict(*inputs, sequence, timesteps, position, self._cache_for(sigma)))
+        if not return_dict:
+            return video, audio
+        from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerOutput
+
+        return MiniMaxH3TransformerOutput(sample=video, audio_sample=audio)
+
+    def follow(self, sigmas: Tensor | Sequence[float], shifts: tuple[float, float] | None = None) -> None:
+        """Begin a clip with these video sigmas, ending in 0. PDD heads and Sol-Attn's dense steps go by them."""
+        flow_shift, audio_shift = shifts or (self.schedule.flow_shift, self.schedule.audio_shift)
+        self.schedule = Schedule(tuple(map(float, sigmas)), flow_shift, audio_shift)
+        self.cache = StepCache()
+
+    def cache_context(self, name: str, **state: object) -> AbstractContextManager[None]:
+        """Do nothing. diffusers wraps each step in this."""
+        return nullcontext()
+
+    def _cache_for(self, sigma: float) -> StepCache | None:
+        """Return the step cache if it is on. It is reset unless sigma has decreased, since that means another clip."""
+        if sigma >= self._last_sigma:
+            self.cache = StepCache()
+        self._last_sigma = sigma
+        return self.cache if self.execution.cache else None
+
+
+def find_position(schedule: Schedule, sigma: float) -> StepPosition:
+    """Return the position of the step that starts at a video sigma, or an estimate if the schedule has no such step."""
+    gaps = [abs(start - sigma) for start in schedule.sigmas[:-1]]
+    if gaps and min(gaps) < _SAME_SIGMA:
+        return schedule.position(gaps.index(min(gaps)))
+    progress = 1 - shift_sigma(sigma, 1 / schedule.flow_shift)
+    return StepPosition(progress, None, StreamPair(schedule.flow_shift, schedule.audio_shift))
+
+
+def _video_sigma(timesteps: RowTimesteps, video_indices: Tensor) -> float:
+    """Return the sigma of the last video row, which is never a condition."""
+    if not len(video_indices):
+        return 1.0
+    entry = int(timesteps.index[int(video_indices[-1])])
+    return 1 - float(timesteps.values[entry])
+
+
+def _diffusers_config(arch: Architecture) -> SimpleNamespace:
     return SimpleNamespace(
         patch_size=PATCH,
         in_channels=arch.latents_dim,
@@ -24,7 +144,7 @@ def diffusers_config(arch: Architecture) -> SimpleNamespace:
     )
 
 
-def check_rows(timestep: Tensor, timestep_indices: Tensor, token_tags: Tensor, position_ids: Tensor) -> None:
+def _check_rows(timestep: Tensor, timestep_indices: Tensor, token_tags: Tensor, position_ids: Tensor) -> None:
     tokens = len(position_ids)
     if position_ids.shape != (tokens, 3) or not token_tags.shape == timestep_indices.shape == (tokens,):
         raise H3QError("position_ids must be [tokens, 3], and token_tags and timestep_indices [tokens].")
@@ -34,13 +154,12 @@ def check_rows(timestep: Tensor, timestep_indices: Tensor, token_tags: Tensor, p
     _check_range("token_tags", token_tags, MODALITIES)
 
 
-def check_stream(name: str, rows: Tensor, batch: int, indices: Tensor, layer: Linear, tokens: int) -> None:
-    if rows.shape != (wanted := (batch, len(indices), layer.shape[1])):
+def _check_shape(name: str, rows: Tensor, wanted: tuple[int, ...]) -> None:
+    if rows.shape != wanted:
         raise H3QError(f"{name} is {list(rows.shape)}, but this checkpoint and layout need {list(wanted)}.")
-    _check_range(f"the indices of {name}", indices, tokens)
 
 
 def _check_range(name: str, values: Tensor, limit: int) -> None:
-    """The kernels don't check bounds."""
+    """Refuse indices outside a table, since the kernels don't check bounds."""
     if ((values < 0) | (values >= limit)).any():
         raise H3QError(f"{name} must be from 0 to {limit - 1}.")

@@ -16,23 +16,46 @@ from h3q.kernels.routing import SOL_TILE, UNIT
 from h3q.models.dit.budget import heads_per_group, rows_per_chunk
 from h3q.models.dit.execution import ExecutionConfig
 
-_PADDING = {64: 1.25, 128: 1.45, 256: 1.45}  # slots for each token, in the worst of the usual video sizes
+_VSA_PADDING = {64: 1.25, 128: 1.45, 256: 1.45}  # slots for each token, in the worst of the usual video sizes
+_TILE_SUMMARY_BYTES = 28  # for each channel of a tile: its means, range and pooled output
+_TWIN_SCRATCH_BYTES = 24 * 1024  # for each of fc1's outputs: the FP32 temporaries of the PyTorch twins
 
 
-class _Cost(NamedTuple):
+class _LayerCost(NamedTuple):
+    """What one linear layer adds, in bytes unless stated."""
+
+    inputs: int  # values in a row
     outputs: int
-    inputs: int
-    operand_size: int  # bytes for each value of its input
-    unpacked: int  # bytes of its weight that exist only while it runs
-    lora: bool
+    operand_row: int  # a row of its input, as the product reads it
+    quantized_row: int  # the same if that is a quantized copy, and otherwise 0
+    lora_row: int  # a row of a LoRA's output, or 0
+    unpacked: int  # the part of its weight that exists only while it runs
+
+
+def _layer_cost(layer: Layer, fmt: Format | None, dtype: torch.dtype, device: torch.device) -> _LayerCost:
+    outputs, inputs = layer.shape
+    quantizes_input = fmt is not None and activation_encoding(fmt, device) is not None
+    value_bytes = 1 if quantizes_input else dtype.itemsize
+    runs_as_stored = fmt is None or (quantizes_input and fmt.name in ("int8", "fp8"))
+    weights = outputs * inputs
+    return _LayerCost(
+        inputs,
+        outputs,
+        operand_row=inputs * value_bytes,
+        quantized_row=inputs if quantizes_input else 0,
+        lora_row=outputs * dtype.itemsize if "lora_up" in layer.tensors else 0,
+        unpacked=0 if runs_as_stored else weights * value_bytes + weights // 4,
+    )
 
 
 @dataclass(frozen=True)
 class BlockFootprint:
-    costs: dict[str, _Cost]
+    """The sizes that decide one block's peak."""
+
+    costs: dict[str, _LayerCost]
     head_dim: int
-    size: int  # bytes of an activation
-    scratch: int  # the twins' FP32 temporaries
+    value_bytes: int  # of an activation
+    scratch: int
 
     @staticmethod
     def of(
@@ -42,47 +65,65 @@ class BlockFootprint:
         dtype: torch.dtype,
         device: torch.device,
     ) -> "BlockFootprint":
-        """``layers`` are keyed as ``BlockWeights`` names them."""
-        costs = {}
-        for key, layer in layers.items():
-            fmt, (n, k) = formats.get(layer.name, layer.format), layer.shape
-            quantized = fmt is not None and activation_encoding(fmt, device) is not None
-            size = 1 if quantized else dtype.itemsize
-            as_stored = fmt is None or (quantized and fmt.name in ("int8", "fp8"))
-            costs[key] = _Cost(n, k, size, 0 if as_stored else n * k * size + n * k // 4, "lora_up" in layer.tensors)
-        scratch = 0 if backend_for(device).triton else 24 * 1024 * costs["fc1"].outputs
+        """Measure layers that are keyed as in ``BlockWeights``. ``formats`` are those that they get as they load."""
+        costs = {
+            key: _layer_cost(layer, formats.get(layer.name, layer.format), dtype, device)
+            for key, layer in layers.items()
+        }
+        scratch = 0 if backend_for(device).triton else _TWIN_SCRATCH_BYTES * costs["fc1"].outputs
         return BlockFootprint(costs, head_dim, dtype.itemsize, scratch)
 
     def peak(self, tokens: int, execution: ExecutionConfig, batch: int = 1) -> int:
-        """Beyond the weights and the residual stream."""
-        qkv, out, fc1, fc2 = (self.costs[key] for key in ("qkv_proj", "out_proj", "fc1", "fc2"))
-        rows, size, budget = tokens * batch, self.size, execution.attn_chunk_budget
-        heads = out.inputs // self.head_dim
-        group = heads_per_group(budget, heads, self.head_dim, tokens, batch)
-        part, whole = rows * group * self.head_dim * size, rows * out.inputs * size
-        beside_qkv = max(3 * part * qkv.lora, self._attention(tokens, group * batch, execution))
-        attention = (
-            rows * qkv.inputs * qkv.operand_size + qkv.unpacked + 3 * part + beside_qkv + whole * (group < heads)
-        )
+        """Return the most bytes alive at once, beyond the weights and the residual stream."""
+        heads = self.costs["out_proj"].inputs // self.head_dim
+        group = heads_per_group(execution.attn_chunk_budget, heads, self.head_dim, tokens, batch)
+        rows = tokens * batch
+        attention = self._attention_peak(tokens, batch, group, heads, execution)
+        projection = self._projection_peak(rows, group == heads, execution)
+        return max(attention, projection, self._mlp_peak(rows, execution)) + self.scratch
 
-        chunk = min(rows, rows_per_chunk(budget, rows, out.inputs * out.operand_size, ROW_TILE))
-        attended = 3 * whole if group == heads and execution.attention != "exact" else whole
-        projection = (
-            attended + out.unpacked + chunk * (out.inputs * (out.operand_size == 1) + out.outputs * size * out.lora)
-        )
+    def _attention_peak(self, tokens: int, batch: int, group: int, heads: int, execution: ExecutionConfig) -> int:
+        qkv_proj = self.costs["qkv_proj"]
+        rows = tokens * batch
+        head_bytes = rows * self.head_dim * self.value_bytes
+        qkv = 3 * group * head_bytes
+        lora = qkv if qkv_proj.lora_row else 0
+        output = heads * head_bytes if group < heads else 0
+        beside_qkv = max(lora, self._attention_kernel_bytes(tokens, group * batch, execution))
+        return rows * qkv_proj.operand_row + qkv_proj.unpacked + qkv + beside_qkv + output
 
-        wide = fc1.lora or not execution.fuse
-        chunk = min(rows, rows_per_chunk(budget, rows, (fc1.outputs if wide else fc2.inputs) * size, ROW_TILE))
-        first = fc1.inputs * fc1.operand_size + fc1.outputs * size * (fc1.lora + (not execution.fuse))
-        second = fc2.inputs * (fc2.operand_size == 1) + fc2.outputs * size * fc2.lora
-        mlp = fc1.unpacked + fc2.unpacked + chunk * (fc2.inputs * size + max(first, second))
-        return max(attention, projection, mlp) + self.scratch
-
-    def _attention(self, tokens: int, heads: int, execution: ExecutionConfig) -> int:
-        """The output of exact attention; or h3q's copies of Q, K and V, their tiles' means, and the routes."""
+    def _attention_kernel_bytes(self, tokens: int, heads: int, execution: ExecutionConfig) -> int:
+        """Return the size of exact attention's output; or of h3q's copies of Q, K and V, their means and routes."""
         if execution.attention == "exact":
-            return heads * tokens * self.head_dim * self.size
+            return heads * tokens * self.head_dim * self.value_bytes
         tile = {"vsa": execution.vsa.tile, "sol": SOL_TILE, None: KEY_TILE}[execution.router]
-        tiles = tokens / tile * (_PADDING[tile] if execution.router == "vsa" else 1)
-        copies = tiles * self.head_dim * (3 * tile * (1 if execution.int8 else self.size) + 28)
-        return int(heads * (copies + 4 * tiles**2 * (1 + tile // UNIT) * bool(execution.router)))
+        tiles = tokens / tile
+        if execution.router == "vsa":
+            tiles *= _VSA_PADDING[tile]
+        copy_bytes = 1 if execution.int8 else self.value_bytes
+        copies = tiles * self.head_dim * (3 * tile * copy_bytes + _TILE_SUMMARY_BYTES)
+        routes = 4 * tiles**2 * (1 + tile // UNIT) if execution.router else 0
+        return int(heads * (copies + routes))
+
+    def _projection_peak(self, rows: int, one_group: bool, execution: ExecutionConfig) -> int:
+        out_proj = self.costs["out_proj"]
+        attended = rows * out_proj.inputs * self.value_bytes
+        if one_group and execution.attention != "exact":  # the result is in Q's rows, which keep K's and V's alive
+            attended *= 3
+        chunk = _chunk_rows(execution, rows, out_proj.operand_row)
+        return attended + out_proj.unpacked + chunk * (out_proj.quantized_row + out_proj.lora_row)
+
+    def _mlp_peak(self, rows: int, execution: ExecutionConfig) -> int:
+        fc1 = self.costs["fc1"]
+        fc2 = self.costs["fc2"]
+        hidden_row = fc2.inputs * self.value_bytes
+        both_halves_row = fc1.outputs * self.value_bytes
+        unfused_row = 0 if execution.fuse else both_halves_row
+        chunk = _chunk_rows(execution, rows, both_halves_row if fc1.lora_row or unfused_row else hidden_row)
+        during_fc1 = fc1.operand_row + fc1.lora_row + unfused_row
+        during_fc2 = fc2.quantized_row + fc2.lora_row
+        return fc1.unpacked + fc2.unpacked + chunk * (hidden_row + max(during_fc1, during_fc2))
+
+
+def _chunk_rows(execution: ExecutionConfig, rows: int, widest_row_bytes: int) -> int:
+    return min(rows, rows_per_chunk(execution.attn_chunk_budget, rows, widest_row_bytes, ROW_TILE))

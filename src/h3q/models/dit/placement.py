@@ -1,4 +1,4 @@
-"""Choosing which of the transformer's blocks stay on the device, and the chunk budget that then fits."""
+"""Estimating the transformer's memory, and choosing where its blocks wait and the chunk budget that then fits."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import torch
 from h3q.checkpoint.architecture import MODALITIES
 from h3q.checkpoint.source import Checkpoint
 from h3q.errors import H3QError
+from h3q.models.dit.block import MODULATIONS
 from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.footprint import BlockFootprint
 from h3q.runtime.memory import MemorySize, StackFootprint, limit_for
@@ -16,16 +17,24 @@ from h3q.runtime.offload import Placement
 # Down to 0.25 a smaller budget costs about 2%, which is less than streaming can. Below that it is the last resort.
 BUDGETS = (2.0, 1.0, 0.5, 0.25, 0.125, 0.06, 0.03, 1e-6)
 CHEAP_BUDGET = 0.25
-_TIMESTEPS = 4  # the most that a step has: video, audio and their conditions
+
+# Bytes for each row beside the residual stream.
+_ROTARY_BYTES = 24  # for each frequency: a cosine and a sine on three axes, in FP32
+_LATENT_BYTES = 96  # for each channel of a 2x2 patch: the latents, their rows, the prediction and the sampler's copies
+_INDEX_BYTES = 96
 
 
 class TransformerPlacement(NamedTuple):
+    """Where the blocks wait, and where the refiner's do."""
+
     blocks: Placement
     refiner: Placement
 
 
 @dataclass(frozen=True)
 class MemoryEstimator:
+    """What a transformer takes under any placement, worked out from its header."""
+
     checkpoint: Checkpoint
     dtype: torch.dtype
     blocks: StackFootprint
@@ -34,58 +43,88 @@ class MemoryEstimator:
     fixed: int  # bytes of the small layers, which are always resident
     footprints: list[BlockFootprint]
     quantizes: bool
+    step_timesteps: int = 4  # distinct ones in a step: by default the video's, the audio's and their conditions'
+    schedule_timesteps: int = 0  # distinct ones in a whole clip, if that is known
 
-    def work(self, tokens: int, execution: ExecutionConfig, batch: int = 1) -> int:
-        """A step's activations: the residual stream, the rotary and AdaLN tables, the latents, and one block's."""
+    @property
+    def _modulation_bytes(self) -> int:
+        """The size of one timestep's AdaLN results."""
+        arch = self.checkpoint.architecture
+        return arch.num_layers * MODALITIES * MODULATIONS * arch.hidden_size * self.dtype.itemsize
+
+    def activations(self, tokens: int, execution: ExecutionConfig, batch: int = 1) -> int:
+        """Return the VRAM of a step's residual stream, rotary and AdaLN tables, latents, and one block's work."""
         arch = self.checkpoint.architecture
         streams = 4 if execution.cache else 1  # the cache holds two changes to the stream while it works out a third
-        row = (
-            streams * arch.hidden_size * self.dtype.itemsize + 24 * arch.rope_inv_freq_len + 48 * arch.latents_dim + 96
-        )
-        tables = _TIMESTEPS * arch.num_layers * MODALITIES * 6 * arch.hidden_size * self.dtype.itemsize
-        return tokens * batch * row + tables + max(each.peak(tokens, execution, batch) for each in self.footprints)
+        row_bytes = streams * arch.hidden_size * self.dtype.itemsize
+        row_bytes += _ROTARY_BYTES * arch.rope_inv_freq_len + _LATENT_BYTES * arch.latents_dim + _INDEX_BYTES
+        block = max(footprint.peak(tokens, execution, batch) for footprint in self.footprints)
+        return tokens * batch * row_bytes + self.step_timesteps * self._modulation_bytes + block
 
-    def held(self, residence: TransformerPlacement) -> MemorySize:
-        blocks, refiner = self.blocks.held(residence.blocks), self.refiner.held(residence.refiner)
-        return MemorySize(self.fixed + blocks.vram + refiner.vram, blocks.ram + refiner.ram)
+    def held(self, placement: TransformerPlacement) -> MemorySize:
+        """Return the VRAM and RAM held between steps."""
+        adaln_results = self.schedule_timesteps * self._modulation_bytes if self.adaln else 0
+        if self.blocks.on_gpu:
+            small = MemorySize(self.fixed, adaln_results)
+        else:  # a CPU's memory is all counted as the device's
+            small = MemorySize(self.fixed + adaln_results, 0)
+        return small + self.blocks.held(placement.blocks) + self.refiner.held(placement.refiner)
 
     def peak(
-        self, residence: TransformerPlacement, tokens: int, execution: ExecutionConfig, batch: int = 1
+        self, placement: TransformerPlacement, tokens: int, execution: ExecutionConfig, batch: int = 1
     ) -> MemorySize:
-        held, loading = self.held(residence), self.blocks.loading(residence.blocks)
-        step = self.blocks.in_flight(residence.blocks) + self.work(tokens, execution, batch)
+        """Return the most VRAM and RAM that loading the model and running a step take."""
+        blocks_in_flight = self.blocks.in_flight(placement.blocks)
+        step = blocks_in_flight + self.activations(tokens, execution, batch)
         # The refiner and AdaLN run before the residual stream exists. Compiling holds a block and a refiner's at once.
-        before = self.refiner.in_flight(residence.refiner) + self.blocks.in_flight(residence.blocks) // 2
-        adaln = (
-            MemorySize(self.adaln.in_flight(Placement()), self.adaln.held(Placement()).ram)
-            if self.adaln
-            else MemorySize(0, 0)
-        )
-        return MemorySize(
-            max(loading.vram, held.vram + max(step, before, adaln.vram)), max(loading.ram, held.ram + adaln.ram)
-        )
+        before_step = self.refiner.in_flight(placement.refiner) + blocks_in_flight // 2
+        adaln = MemorySize(0, 0)
+        if self.adaln:
+            adaln = MemorySize(self.adaln.in_flight(Placement()), self.adaln.held(Placement()).ram)
+        running = self.held(placement) + MemorySize(max(step, before_step, adaln.vram), adaln.ram)
+        loading = self.blocks.loading(placement.blocks)
+        return MemorySize(max(loading.vram, running.vram), max(loading.ram, running.ram))
 
     def place(
-        self, room: MemorySize, tokens: int, execution: ExecutionConfig, *, offload: bool = False
+        self,
+        available: MemorySize,
+        tokens: int,
+        execution: ExecutionConfig,
+        *,
+        offload: bool = False,
+        reserve: float = 0,
     ) -> TransformerPlacement:
-        """The most resident blocks that leave room for a cheap budget. ``fit`` says whether the result fits."""
+        """Keep the most blocks resident that leave room for a cheap budget, and ``reserve`` bytes between steps.
+
+        If nothing fits, the result is the leanest placement; ``fit`` tells.
+        """
         lean = replace(execution, attn_chunk_budget=min(execution.attn_chunk_budget or CHEAP_BUDGET, CHEAP_BUDGET))
-        whole = TransformerPlacement(Placement(self.blocks.count), Placement(self.refiner.count))
-        if not offload and self.peak(whole, tokens, lean).vram <= room.vram:
-            return whole
 
-        def peak(blocks: Placement) -> MemorySize:
-            return self.peak(TransformerPlacement(blocks, Placement()), tokens, lean)
+        def needed(placement: TransformerPlacement) -> MemorySize:
+            peak = self.peak(placement, tokens, lean)
+            return MemorySize(max(peak.vram, self.held(placement).vram + reserve), peak.ram)
 
-        return TransformerPlacement(self.blocks.best_placement(room, peak, offload=offload), Placement())
+        resident = TransformerPlacement(Placement(self.blocks.count), Placement(self.refiner.count))
+        if not offload and needed(resident).vram <= available.vram:
+            return resident
+        blocks = self.blocks.best_placement(
+            available, lambda blocks: needed(TransformerPlacement(blocks, Placement())), offload=offload
+        )
+        return TransformerPlacement(blocks, Placement())
 
-    def smallest(
-        self, residence: TransformerPlacement, tokens: int, execution: ExecutionConfig, batch: int = 1
+    def smallest_peak(
+        self, placement: TransformerPlacement, tokens: int, execution: ExecutionConfig, batch: int = 1
     ) -> float:
-        return self.peak(residence, tokens, replace(execution, attn_chunk_budget=BUDGETS[-1]), batch).vram
+        """Return the peak VRAM at the smallest chunk budget."""
+        return self.peak(placement, tokens, replace(execution, attn_chunk_budget=BUDGETS[-1]), batch).vram
 
-    def require_storable(self, residence: TransformerPlacement) -> None:
-        if self.quantizes and self.blocks.on_gpu and self.blocks.on_disk(residence.blocks):
+    def quantizes_at_every_step(self, placement: TransformerPlacement) -> bool:
+        """Return whether a GPU would have to read float blocks from disk and quantize them over and over."""
+        return self.quantizes and self.blocks.on_gpu and self.blocks.on_disk(placement.blocks) > 0
+
+    def require_storable(self, placement: TransformerPlacement) -> None:
+        """Refuse a placement that would quantize at every step."""
+        if self.quantizes_at_every_step(placement):
             raise H3QError(
                 f"{self.checkpoint.path} fits neither the GPU nor RAM, so it would be quantized again at every step. "
                 "Run `h3q quantize` on it, and use the result."
@@ -93,22 +132,23 @@ class MemoryEstimator:
 
     def fit(
         self,
-        residence: TransformerPlacement,
+        placement: TransformerPlacement,
         vram: float | None,
         execution: ExecutionConfig,
         tokens: int,
         batch: int = 1,
     ) -> ExecutionConfig:
-        """The largest budget, up to the one asked for, that stays within ``vram`` bytes."""
+        """Lower the chunk budget, if need be, to the largest that stays within ``vram`` bytes."""
         if vram is None:
             return execution
         asked = execution.attn_chunk_budget
-        for budget in (asked, *(budget for budget in BUDGETS if budget < asked or not asked)):
+        smaller = [budget for budget in BUDGETS if budget < asked or asked == 0]
+        for budget in (asked, *smaller):
             lowered = replace(execution, attn_chunk_budget=budget)
-            if self.peak(residence, tokens, lowered, batch).vram <= vram:
+            if self.peak(placement, tokens, lowered, batch).vram <= vram:
                 return lowered
-        need = limit_for(self.smallest(residence, tokens, execution, batch))
+        needed = limit_for(self.smallest_peak(placement, tokens, execution, batch))
         raise H3QError(
-            f"{self.checkpoint.path} needs {need} for {tokens * batch:,} tokens as it is loaded, and has "
+            f"{self.checkpoint.path} needs {needed} for {tokens * batch:,} tokens as it is loaded, and has "
             f"{limit_for(vram, round_up=False)}. Raise max_vram, or load it with tokens= set to that length."
         )

@@ -1,6 +1,7 @@
 """A first-block cache: if the first block does about what it did at the last full step, so would the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,49 +9,56 @@ from torch import Tensor
 from h3q.kernels.elementwise import pairwise_sum, row_batches
 
 
+class _Changes(NamedTuple):
+    """What the blocks added to the residual stream at a full step, each ``[rows, hidden]``."""
+
+    first_block: Tensor
+    other_blocks: Tensor
+
+
 class StepCache:
-    """Its tensors are changes to the residual stream, ``[rows, hidden]``."""
+    """The state of one clip's cache."""
 
     def __init__(self) -> None:
-        self.skipped = False  # the latest step
-        self._last: tuple[Tensor, Tensor] | None = None  # the first block's and the rest's, at the last full step
-        self._sigma = 0.0
+        self.skipped = False  # whether the latest step ran only its first block
+        self._last: _Changes | None = None
 
-    def begin(self, sigma: float) -> None:
-        """Noise that hasn't fallen means another clip."""
-        if sigma >= self._sigma:
-            self._last = None
-        self._sigma = sigma
+    def run_(self, x: Tensor, blocks: Iterator[int], is_close: Callable[[Tensor], bool]) -> Iterator[int]:
+        """Advance ``blocks``, which update ``x`` in place, or only the first if the rest's last change can be reused.
 
-    def run_(
-        self, x: Tensor, first: Callable[[], object], rest: Callable[[], object], agrees: Callable[[Tensor], bool]
-    ) -> None:
-        """``agrees`` is given each row's sums of ``|change - last change|`` and of ``|last change|``."""
-        change = _change(x, first)
-        if self._last and self._last[0].shape == x.shape and agrees(_sums(change, self._last[0])):
-            self.skipped = True
-            x += self._last[1]
-        else:
-            self.skipped, self._last = False, None  # frees them, and leaves nothing half done if this is interrupted
-            self._last = change, _change(x, rest)
-
-
-def within(threshold: float, sums: Tensor, streams: Sequence[range]) -> bool:
-    """Each stream is tested alone, or the video's many rows would hide a change in the audio. ``sums`` is batched."""
-    totals = (sums[:, rows.start : rows.stop].cpu().double().sum(1) for rows in streams)
-    return all(bool((total[:, 0] <= threshold * total[:, 1]).all()) for total in totals)
+        ``is_close`` is given each row's sums of ``|change - last change|`` and of ``|last change|``.
+        """
+        before = x.clone()
+        yield next(blocks)
+        first_change = torch.sub(x, before, out=before)
+        if self._last and self._last.first_block.shape == x.shape:
+            self.skipped = is_close(_row_sums(first_change, self._last.first_block))
+            if self.skipped:
+                x += self._last.other_blocks
+                return
+        self.skipped = False
+        self._last = None  # frees the memory, and leaves nothing half done if the step is interrupted
+        before = x.clone()
+        yield from blocks
+        self._last = _Changes(first_change, torch.sub(x, before, out=before))
 
 
-def _change(x: Tensor, run: Callable[[], object]) -> Tensor:
-    before = x.clone()
-    run()
-    return torch.sub(x, before, out=before)
+def is_within(threshold: float, sums: Tensor, streams: Sequence[range]) -> bool:
+    """Return whether every stream's relative L1 change is within the threshold. ``sums`` is ``[batch, rows, 2]``.
+
+    Each stream is tested alone, or the video's many rows would hide a change in the audio.
+    """
+    for rows in streams:
+        distance, size = sums[:, rows.start : rows.stop].cpu().double().sum(1).unbind(1)
+        if not (distance <= threshold * size).all():
+            return False
+    return True
 
 
-def _sums(change: Tensor, last: Tensor) -> Tensor:
-    """In a fixed order, so that a step is skipped or not however the rows are split."""
+def _row_sums(change: Tensor, last: Tensor) -> Tensor:
+    """Return each row's two sums, in a fixed order, so that a step is skipped or not however the rows are split."""
     sums = change.new_empty((len(change), 2), dtype=torch.float32)
     for rows in row_batches(change):
-        for column, part in enumerate((change[rows].float() - last[rows], last[rows].float())):
-            sums[rows, column] = pairwise_sum(part.abs(), 1)[:, 0]
+        sums[rows, 0] = pairwise_sum((change[rows].float() - last[rows]).abs(), 1)[:, 0]
+        sums[rows, 1] = pairwise_sum(last[rows].float().abs(), 1)[:, 0]
     return sums

@@ -1,0 +1,217 @@
+"""A request's keyframes and references: checked, read, and fitted to the clip. No weights are needed."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from h3q import spec
+from h3q.arithmetic import round_up
+from h3q.config import MediaConfig
+from h3q.errors import H3QError, printable
+from h3q.media import resize
+from h3q.media.audio import load_audio
+from h3q.media.image import load_image
+from h3q.media.limits import MAX_SECONDS, SLACK_SECONDS
+from h3q.media.resize import RefSize, Size
+from h3q.media.video import Video, load_video
+
+log = logging.getLogger(__name__)
+
+MAX_IMAGES = 9
+MAX_VIDEOS = 3
+MAX_AUDIOS = 3
+MAX_REFERENCES = 12
+_UNNOTICED_DISTORTION = 0.02  # H3's own 16:9 canvas, 1344x768, is 1.6% off
+_FEWEST_VIDEO_FRAMES = spec.encoded_frames(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """A keyframe or a reference, as the models will see it."""
+
+    role: Literal["first", "last", "reference"]
+    frames: np.ndarray | None = None  # [frames, height, width, 3] bytes; one frame for an image
+    audio: Tensor | None = None  # [2, samples]
+
+    @property
+    def is_image(self) -> bool:
+        return self.frames is not None and len(self.frames) == 1
+
+    @property
+    def is_video(self) -> bool:
+        return self.frames is not None and len(self.frames) > 1
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """All of a request's conditions, and the canvas that they were fitted to."""
+
+    width: int
+    height: int
+    conditions: Sequence[Condition] = ()  # keyframes; or reference images, then videos, then audio
+
+    @property
+    def task(self) -> str:
+        """MiniMax's name for the kind of request: ``t2va``, ``fl2va`` or ``ref2va``."""
+        if not self.conditions:
+            return "t2va"
+        return "ref2va" if self.conditions[0].role == "reference" else "fl2va"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(condition.frames.nbytes for condition in self.conditions if condition.frames is not None)
+
+    @cached_property
+    def digests(self) -> tuple[str, ...]:
+        """A hash of each condition. It is of the pixels and samples, since a file may change once it is read."""
+        digests = []
+        for condition in self.conditions:
+            digest = hashlib.sha256(condition.role.encode())
+            samples = None if condition.audio is None else condition.audio.numpy()
+            for values in (condition.frames, samples):
+                if values is not None:
+                    digest.update(str(values.shape).encode())
+                    digest.update(np.ascontiguousarray(values).data)
+            digests.append(digest.hexdigest()[:16])
+        return tuple(digests)
+
+
+def load_media(files: MediaConfig, width: int | None, height: int | None, frames: int, ref_size: RefSize) -> Media:
+    """Read the files and fit them to a clip of ``frames`` frames. A side that isn't given follows the keyframe."""
+    _check_counts(files)
+    keyframes: list[tuple[Literal["first", "last"], Path, Image.Image]] = []
+    if files.init_img:
+        keyframes.append(("first", files.init_img, load_image(files.init_img)))
+    if files.end_img:
+        keyframes.append(("last", files.end_img, load_image(files.end_img)))
+    canvas = _choose_canvas(width, height, keyframes[0][2].size if keyframes else None)
+
+    conditions = []
+    for i, (role, path, image) in enumerate(keyframes):
+        conditions.append(Condition(role, _fit_keyframe(path, image, canvas, sets_shape=i == 0)))
+    for path in files.ref_images:
+        conditions.append(_reference_image(path, canvas, ref_size))
+
+    videos = [_load_reference_video(path, ref_size) for path in files.ref_videos]
+    _check_total_length(files.ref_videos, sum(len(video.frames) for video in videos) / spec.FPS)
+    for path, video in zip(files.ref_videos, videos, strict=True):
+        conditions.append(_cut_video(path, video, frames))
+
+    audios = [load_audio(path) for path in files.ref_audios]
+    _check_total_length(files.ref_audios, sum(audio.shape[1] for audio in audios) / spec.SAMPLE_RATE)
+    for path, audio in zip(files.ref_audios, audios, strict=True):
+        conditions.append(_cut_audio(path, audio, frames))
+    return Media(*canvas, conditions)
+
+
+def _check_counts(files: MediaConfig) -> None:
+    groups = (
+        ("images", files.ref_images, MAX_IMAGES),
+        ("videos", files.ref_videos, MAX_VIDEOS),
+        ("audio clips", files.ref_audios, MAX_AUDIOS),
+    )
+    for kind, paths, most in groups:
+        if len(paths) > most:
+            raise H3QError(f"H3 takes at most {most} reference {kind}, not {len(paths)}. Leave some out.")
+    total = sum(len(paths) for _, paths, _ in groups)
+    if total > MAX_REFERENCES:
+        raise H3QError(f"H3 takes at most {MAX_REFERENCES} references in all, not {total}. Leave some out.")
+    if files.ref_audios and not (files.ref_images or files.ref_videos):
+        raise H3QError("H3 takes reference audio only beside an image or video. Add --ref-image or --ref-video.")
+    if total and (files.init_img or files.end_img):
+        raise H3QError("keyframes and references are for different H3 models. Give one kind or the other.")
+
+
+def _check_total_length(paths: Sequence[Path], seconds: float) -> None:
+    if seconds > MAX_SECONDS + SLACK_SECONDS:
+        names = ", ".join(map(str, paths))
+        raise H3QError(f"{names} run {seconds:.1f} s in all; H3 takes {MAX_SECONDS:g}. Trim them.")
+
+
+def _choose_canvas(width: int | None, height: int | None, keyframe: Size | None) -> Size:
+    """Return the clip's size, on the grid."""
+    if keyframe and not (width or height):
+        return resize.canvas_for(*keyframe)
+    if keyframe and width and not height:
+        height = resize.nearest_on_grid(round_up(width, spec.GRID) * keyframe[1] / keyframe[0])
+    if keyframe and height and not width:
+        width = resize.nearest_on_grid(round_up(height, spec.GRID) * keyframe[0] / keyframe[1])
+    asked = width or spec.DEFAULT_WIDTH, height or spec.DEFAULT_HEIGHT
+    if max(asked) > spec.MAX_SIDE:
+        raise H3QError(
+            f"the keyframe's shape makes the clip {asked[0]}x{asked[1]}, over the limit of {spec.MAX_SIDE} a side. "
+            "Ask for a smaller one."
+        )
+    canvas = round_up(asked[0], spec.GRID), round_up(asked[1], spec.GRID)
+    if canvas != asked:
+        log.warning("%dx%d rounds up to %dx%d, multiples of %d", *asked, *canvas, spec.GRID)
+    return canvas
+
+
+def _notice_distortion(path: Path, before: tuple[float, float], after: Size, verb: str, remedy: str = "") -> None:
+    amount = resize.distortion(before, after)
+    if amount > _UNNOTICED_DISTORTION:
+        sizes = f"from {before[0]:.0f}x{before[1]:.0f} to fit {after[0]}x{after[1]}"
+        log.warning("%s is %s by %.0f%%, %s%s", printable(path), verb, 100 * amount, sizes, remedy)
+
+
+def _fit_keyframe(path: Path, image: Image.Image, canvas: Size, *, sets_shape: bool) -> np.ndarray:
+    """Stretch the keyframe that sets the clip's shape, and crop the other, as MiniMax's pipeline does."""
+    if sets_shape:
+        _notice_distortion(path, image.size, canvas, "stretched", "; give only one of -W and -H to keep its shape")
+        return np.array(resize.stretch(image, canvas))[None]
+    _notice_distortion(path, image.size, canvas, "cropped", "; give both keyframes the clip's shape to avoid that")
+    return np.array(resize.cover(image, canvas))[None]
+
+
+def _reference_image(path: Path, canvas: Size, rule: RefSize) -> Condition:
+    image = load_image(path)
+    size = resize.reference_image_size(image.size, canvas, rule)
+    _notice_distortion(path, image.size, size, "stretched")
+    return Condition("reference", np.array(resize.stretch(image, size))[None])
+
+
+def _load_reference_video(path: Path, rule: RefSize) -> Video:
+    sizes: dict[tuple[float, float], Size] = {}
+
+    def choose_size(width: float, height: float) -> Size:
+        return sizes.setdefault((width, height), resize.reference_video_size(width, height, rule))
+
+    video = load_video(path, choose_size)
+    for shown, size in sizes.items():
+        _notice_distortion(path, shown, size, "stretched")
+    return video
+
+
+def _samples_in(frames: int) -> int:
+    return int(frames / spec.FPS * spec.SAMPLE_RATE)
+
+
+def _cut_video(path: Path, video: Video, clip_frames: int) -> Condition:
+    """Cut a reference video to the clip's length, but not below the least that the VAE encodes."""
+    most = max(clip_frames, _FEWEST_VIDEO_FRAMES)
+    frames = video.frames[:most].copy() if len(video.frames) > most else video.frames
+    audio = None if video.audio is None else video.audio[:, : _samples_in(most)]
+    used = spec.encoded_frames(len(frames))
+    if used < len(video.frames):
+        reason = "the clip is no longer" if len(video.frames) > most else "H3 encodes 17k+5 frames"
+        lengths = f"its first {used / spec.FPS:.2f} s of {len(video.frames) / spec.FPS:.2f}"
+        log.warning("the reference %s is cut to %s, since %s", printable(path), lengths, reason)
+    return Condition("reference", frames, audio)
+
+
+def _cut_audio(path: Path, audio: Tensor, clip_frames: int) -> Condition:
+    """Cut reference audio to the clip's length."""
+    most = _samples_in(clip_frames)
+    if audio.shape[1] > most + _samples_in(1):
+        lengths = f"its first {most / spec.SAMPLE_RATE:.2f} s of {audio.shape[1] / spec.SAMPLE_RATE:.2f}"
+        log.warning("the reference %s is cut to %s, since the clip is no longer", printable(path), lengths)
+    return Condition("reference", None, audio[:, :most])

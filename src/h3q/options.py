@@ -1,0 +1,271 @@
+"""How an option is declared, once, for both the Python API and the command line. Needs no PyTorch.
+
+An option is a field of a frozen config (see ``config``). Its ``ValueType`` checks what a caller gives, and says how the
+command line spells it.
+"""
+
+import inspect
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
+from itertools import pairwise
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from h3q.errors import H3QError
+from h3q.paths import user_path
+
+Value = TypeVar("Value")
+Config = TypeVar("Config")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """A kind of value that options take."""
+
+    check: Callable[[str, Any], Any]  # takes the option's name and a caller's value; returns the value to store
+    cli_type: Any  # the type that the command line parses
+    from_cli: Callable[[Any], Any] = lambda value: value
+
+
+@dataclass(frozen=True)
+class Option:
+    """What a config's field means to users."""
+
+    type: ValueType
+    help: str
+    flags: tuple[str, ...] = ()  # by default the field's name with dashes
+    panel: str | None = None  # its group in --help; None if only the API has it
+    metavar: str | None = None
+    takes_none: bool = False  # None is a value of its own, rather than "not given"
+
+
+def option(default: Value, type: ValueType, help: str, *flags: str, **details: Any) -> Value:
+    """Declare a config's field as an option."""
+    return field(default=default, metadata={"option": Option(type, help, flags, **details)})
+
+
+def options_of(config: Any) -> dict[str, Option]:
+    """Return the options of a config or its class, by name."""
+    return {entry.name: entry.metadata["option"] for entry in fields(config)}
+
+
+def updated(config: Config, given: Mapping[str, Any]) -> Config:
+    """Return a copy of a config with the given values checked and set. Names that it lacks are passed over."""
+    changes = {}
+    for name, declared in options_of(config).items():
+        if given.get(name) is not None:
+            changes[name] = declared.type.check(name, given[name])
+        elif name in given and declared.takes_none:
+            changes[name] = None
+    return replace(config, **changes)  # type: ignore[type-var]
+
+
+def option_names(*configs: Any) -> list[str]:
+    """Return the names of all the options of some configs."""
+    return [name for config in configs for name in options_of(config)]
+
+
+def reject_unknown(caller: str, given: Iterable[str], known: Iterable[str]) -> None:
+    """Raise for the first name that is not an option, and suggest the nearest that is."""
+    known = list(known)
+    for name in given:
+        if name not in known:
+            nearest = get_close_matches(name, known, n=1)
+            remedy = f"Did you mean {nearest[0]}?" if nearest else "Leave it out."
+            raise H3QError(f"{caller} has no option {name}. {remedy}")
+
+
+def documents_options(configs: Iterable[Any], only: Iterable[str] | None = None) -> Callable[[Function], Function]:
+    """List some configs' options in the signature and docstring of a function that takes them as ``**options``."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        lines = ["", "", "Options:"]
+        for config in configs:
+            for entry in fields(config):
+                if only is not None and entry.name not in only:
+                    continue
+                lines.append(f"    {entry.name}: {entry.metadata['option'].help}")
+                if entry.name not in signature.parameters:
+                    default = entry.default
+                    parameters.append(inspect.Parameter(entry.name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        function.__doc__ = inspect.cleandoc(function.__doc__ or "") + "\n".join(lines)
+        function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+def _bad_value(name: str, value: object, wanted: str) -> H3QError:
+    return H3QError(f"{name.replace('_', ' ')} is {repr(value)[:80]}. Give {wanted}.")
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Return the items of a collection, or a list of one if the value is single."""
+    if isinstance(value, str | bytes | os.PathLike):
+        return [value]
+    try:
+        return list(value)
+    except TypeError:
+        return [value]
+
+
+def whole_number(least: int, most: int) -> ValueType:
+    """Return the type of an integer within limits. NumPy's integers count."""
+
+    def check(name: str, value: Any) -> int:
+        try:
+            number = operator.index(value)
+        except TypeError:
+            number = None
+        if number is None or isinstance(value, bool) or not least <= number <= most:
+            raise _bad_value(name, value, f"a whole number from {least} to {most}")
+        return number
+
+    return ValueType(check, int)
+
+
+def number(least: float = -math.inf, most: float = math.inf, wanted: str = "") -> ValueType:
+    """Return the type of a finite number within limits. ``wanted`` replaces the usual remedy."""
+
+    def check(name: str, value: Any) -> float:
+        is_number = isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300
+        if not is_number or not least <= value <= most:
+            raise _bad_value(name, value, wanted or f"a number from {least:g} to {most:g}")
+        return float(value)
+
+    return ValueType(check, float)
+
+
+def choice(*names: str) -> ValueType:
+    """Return the type of one name out of a few."""
+
+    def check(name: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in names:
+            raise _bad_value(name, value, f"one of {', '.join(names)}")
+        return value
+
+    return ValueType(check, str)
+
+
+def repeated(item: ValueType) -> ValueType:
+    """Return the type of a tuple of values. A caller may also give just one."""
+
+    def check(name: str, value: Any) -> tuple[Any, ...]:
+        return tuple(item.check(name, each) for each in _as_list(value))
+
+    return ValueType(check, list[item.cli_type])  # type: ignore[name-defined]
+
+
+def _check_flag(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        raise _bad_value(name, value, "True or False")
+    return bool(value)
+
+
+def _check_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _bad_value(name, value, "a name, as text")
+    return value
+
+
+def _check_model(name: str, value: Any) -> str | Path:
+    """Keep text as it is, since it may be a hub id."""
+    path = user_path(value)
+    if isinstance(value, str) and not value.startswith("~"):
+        return value
+    return path
+
+
+def _check_sigmas(name: str, value: Any) -> tuple[float, ...]:
+    try:
+        sigmas = [float(sigma) for sigma in _as_list(value)]
+    except (TypeError, ValueError, OverflowError):
+        raise _bad_value(name, value, "a list of numbers") from None
+    if not sigmas or sigmas[-1] != 0:
+        sigmas.append(0.0)
+    falls = all(high - low > 1e-5 for high, low in pairwise(sigmas))
+    if len(sigmas) < 2 or not sigmas[0] <= 1 or not falls:
+        raise H3QError("the sigmas must fall from at most 1 to 0, with none repeated. Give some such as 1,0.9,0.6,0.")
+    return tuple(sigmas)
+
+
+def _parse_sigmas(text: str) -> list[float]:
+    try:
+        return [float(sigma) for sigma in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise H3QError(f"--sigmas is '{text}'. Give numbers with commas between them, such as 1,0.9,0.6,0.") from None
+
+
+class LoraFile(NamedTuple):
+    """A LoRA as the user named it."""
+
+    path: Path
+    strength: float = 1.0
+    alpha: float | None = None
+
+
+def _check_loras(name: str, value: Any) -> tuple[LoraFile, ...]:
+    items = _as_list(value)
+    if len(items) > 1 and isinstance(items[1], Real):  # a single (path, strength)
+        items = [items]
+    loras = []
+    for item in items:
+        parts = _as_list(item)
+        if not 1 <= len(parts) <= 3:
+            raise _bad_value("a LoRA", item, "a path, (path, strength) or (path, strength, alpha)")
+        lora = LoraFile(user_path(parts[0]), *parts[1:])
+        finite = number(wanted="a finite number")
+        strength = finite.check(f"the strength of {lora.path.name}", lora.strength)
+        alpha = None if lora.alpha is None else finite.check(f"the alpha of {lora.path.name}", lora.alpha)
+        loras.append(LoraFile(lora.path, strength, alpha))
+    return tuple(loras)
+
+
+_NUMBER = r":([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
+_LORA = re.compile(rf"(.*?)(?:{_NUMBER}(?:{_NUMBER})?)?", re.DOTALL)
+
+
+def parse_loras(texts: list[str] | None) -> list[LoraFile]:
+    """Parse ``FILE[:STRENGTH[:ALPHA]]``. Only numbers at the end are split off, so a drive letter stays in its path."""
+    loras = []
+    for text in texts or ():
+        match = _LORA.fullmatch(text)
+        assert match is not None  # any text matches
+        path, strength, alpha = match.groups()
+        loras.append(LoraFile(user_path(path), float(strength or 1), float(alpha) if alpha else None))
+    return loras
+
+
+def name_or_number(names: tuple[str, ...], least: int, most: int) -> ValueType:
+    """Return the type of a name or an integer, which may be written as text."""
+
+    def check(name: str, value: Any) -> str | int:
+        if isinstance(value, str) and value in names:
+            return value
+        if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value):
+            value = int(value)
+        try:
+            size: int = whole_number(least, most).check(name, value)
+        except H3QError:
+            raise _bad_value(name, value, f"{', '.join(names)} or a whole number from {least} to {most}") from None
+        return size
+
+    return ValueType(check, str)
+
+
+FLAG = ValueType(_check_flag, bool)
+TEXT = ValueType(_check_text, str)
+PATH = ValueType(lambda name, value: user_path(value), Path)
+MODEL = ValueType(_check_model, str)
+SIGMAS = ValueType(_check_sigmas, str, _parse_sigmas)
+LORAS = ValueType(_check_loras, list[str], parse_loras)
+TORCH_OBJECT = ValueType(lambda name, value: value, str)  # a device or dtype, which is checked once PyTorch is loaded

@@ -1,0 +1,87 @@
+"""``h3q decode``: finishing a run from its saved latents."""
+
+from pathlib import Path
+from typing import Any
+
+from h3q import spec
+from h3q.checkpoint.kinds import AUDIO, VIDEO
+from h3q.config import DECODE_OPTIONS, GENERATE_CONFIGS, MemoryConfig, ModelConfig, OutputConfig, PipelineConfig
+from h3q.errors import H3QError, explaining_os_errors
+from h3q.loading.paths import ModelPaths, locate_components
+from h3q.options import documents_options, reject_unknown, updated
+from h3q.outputs import check_output, claim_output
+from h3q.paths import PathLike, user_path
+from h3q.pipeline.decode import Decoder
+from h3q.pipeline.display import displaying
+from h3q.pipeline.engine import LEANER_SHARES, Engine
+from h3q.pipeline.jobs import check_clip_name
+from h3q.pipeline.latents import SavedRun, load_latents
+from h3q.pipeline.plan import DECODING
+from h3q.pipeline.planner import Decoding, DecodingPlanner, Machine
+from h3q.pipeline.run import download
+from h3q.pipeline.stage import Events, StageRunner
+
+_VAES = (VIDEO, AUDIO)
+
+
+@documents_options(GENERATE_CONFIGS, only=DECODE_OPTIONS)
+def decode(latents: PathLike, output: PathLike, **options: Any) -> Path:
+    """Write the clip of a run whose latents were saved, and return its path. The latents are left in place."""
+    reject_unknown("decode", options, DECODE_OPTIONS)
+    source = user_path(latents)
+    path = user_path(output)
+    force = updated(OutputConfig(), options).force
+    with explaining_os_errors():
+        saved = _load_finished(source)
+        check_clip_name(path)
+        check_output(path, force=force, inputs=[source])
+        models = updated(ModelConfig(), options)
+        engine = Engine(models, updated(MemoryConfig(), options), keep_loaded=False, parallel=False)
+        with claim_output(path), displaying(visible=updated(PipelineConfig(), options).progress) as display:
+            found = locate_components(models, _VAES, "t2va")
+            display.say(found.notes)
+            display.follow(_decode(engine, found, source, saved, path, force=force))
+            display.say([f"wrote {path}"])
+    return path
+
+
+def _load_finished(path: Path) -> SavedRun:
+    saved = load_latents(path)
+    done = saved.state.steps_done
+    steps = saved.settings["steps"]
+    if done < steps:
+        raise H3QError(f"{path} is from step {done} of {steps}. Repeat its command with --resume.")
+    if len(saved.latents.non_finite_streams()) == 2:
+        raise H3QError(f"{path} holds NaN or infinity in both streams. Generate it again.")
+    return saved
+
+
+def _decode(
+    engine: Engine, found: ModelPaths, source: Path, saved: SavedRun, path: Path, *, force: bool
+) -> Events[None]:
+    stages = StageRunner(engine.device)
+    shape = saved.latents.shape
+    size = shape.width * spec.PIXELS_PER_LATENT, shape.height * spec.PIXELS_PER_LATENT, saved.settings["frames"]
+
+    def plan_for(machine: Machine) -> Decoding:
+        planner = DecodingPlanner(machine, *engine.cache.open_vaes(found))
+        return planner.plan(*size, machine.left_beside(), offload=machine.offload)
+
+    machine = engine.machine()
+    first = machine.stage(DECODING, plan_for(machine).peak, "")
+    if not machine.fits(first):
+        raise machine.memory_error(first, ", or decode with --device cpu")
+    if found.downloads:
+        found = yield from download(engine, stages, found, _VAES, "t2va")
+    video_vae, audio_vae = engine.cache.open_vaes(found)
+    for vae, channels in ((video_vae, shape.video_channels), (audio_vae, shape.audio_channels)):
+        if channels != vae.model.config.latent_channels:
+            raise H3QError(f"{source} was not made for {vae.path}. Use the VAEs of the same model.")
+
+    def attempt(share: float | None) -> Events[None]:
+        engine.cache.drop_decoder()
+        allowed = machine if share is None else engine.leaner(machine, share * first.peak.vram)
+        decoder = Decoder(stages, engine.cache, video_vae, audio_vae, plan_for(allowed).plan, engine.ranks)
+        yield from decoder.write(path, saved.latents, saved.settings, force=force)
+
+    yield from stages.retry_leaner(attempt, LEANER_SHARES)

@@ -1,0 +1,54 @@
+"""What a pipeline's calls share: the device and its memory, the ranks, and the cache of models."""
+
+import platform
+from dataclasses import replace
+
+import torch
+
+from h3q.config import MemoryConfig, ModelConfig
+from h3q.kernels.backend import backend_for, pick_device
+from h3q.models.dit.execution import ExecutionConfig
+from h3q.pipeline.model_cache import ModelCache
+from h3q.pipeline.planner import Machine
+from h3q.runtime.distributed import ParallelGroup
+from h3q.runtime.host_memory import resident_ram
+from h3q.runtime.memory import MemorySize, available_memory
+
+# After each time that memory runs out, the next plan may take this share of the VRAM that the first one did.
+LEANER_SHARES = (0.75, 0.5, 0.0)
+
+
+class Engine:
+    """The state of a pipeline."""
+
+    def __init__(self, models: ModelConfig, memory: MemoryConfig, *, keep_loaded: bool, parallel: bool) -> None:
+        self.device = pick_device(memory.device)
+        self.exact = ExecutionConfig(memory.attn_chunk_budget, memory.fuse)
+        self.keep_loaded = keep_loaded
+        self.ranks = ParallelGroup.of_default_group() if parallel else ParallelGroup()
+        self.cache = ModelCache(models, self.device)
+        self._memory = memory
+        self._ranks_on_this_machine = self.ranks.all_gather_object(platform.node()).count(platform.node())
+        self._empty_machine: Machine | None = None
+
+    def machine(self, media_bytes: int = 0) -> Machine:
+        """Return the memory that a call may use, if it has read so many bytes of media.
+
+        It is measured only while no model is loaded, since a plan counts the loaded ones itself.
+        """
+        backend_for(self.device)  # loads Triton, which takes RAM
+        media = MemorySize(0, media_bytes)
+        if self._empty_machine is None or self.cache.is_empty:
+            process_ram = resident_ram() - media_bytes
+            self._empty_machine = Machine(self.device, self._free() + media, process_ram, self._memory.offload_to_cpu)
+        empty = self._empty_machine
+        return replace(empty, available=empty.available - media, process_ram=empty.process_ram + media_bytes)
+
+    def leaner(self, machine: Machine, vram: float) -> Machine:
+        """Return a machine with at most ``vram`` bytes, or less if other programs have taken some since."""
+        if self.device.type == "cuda":
+            vram = min(vram, self._free().vram + torch.cuda.memory_allocated(self.device))
+        return replace(machine, available=MemorySize(vram, machine.available.ram))
+
+    def _free(self) -> MemorySize:
+        return available_memory(self.device, self._memory.max_vram, self._memory.max_ram, self._ranks_on_this_machine)

@@ -1,0 +1,69 @@
+"""Telling whether files have changed: within a process by their status, and between runs by their contents."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from h3q.checkpoint.io.stored import OpenFile
+
+WHOLE_HASH_BYTES = 2**26  # a larger file is sampled, since hashing 20 GB would take longer than several steps
+_SAMPLES = 64
+_SAMPLE_BYTES = 2**14
+_MAX_FOLDER_FILES = 1000
+
+
+class FileStatus(NamedTuple):
+    """What changes whenever a file is written or replaced."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+
+def file_status(path: Path) -> FileStatus:
+    """Return a file's status now."""
+    status = path.stat()
+    return FileStatus(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def snapshot(paths: Iterable[Path | None]) -> dict[Path, FileStatus]:
+    """Return the status of some files, and of those directly inside any folder among them. Missing ones are left out."""
+    statuses = {}
+    for path in filter(None, paths):
+        with suppress(OSError):
+            files = islice(path.iterdir(), _MAX_FOLDER_FILES) if path.is_dir() else [path]
+            statuses |= {file: file_status(file) for file in files if file.is_file()}
+    return statuses
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """Return a hash of some files' contents, which is the same for a copy of them."""
+    return _short_hash(_content_hash(path, file_status(path)) for path in files)
+
+
+def modification_times(files: Iterable[Path]) -> str:
+    """Return a hash of when the files that ``fingerprint`` only samples were last written."""
+    statuses = [file_status(path) for path in files]
+    return _short_hash(str(status.modified_ns) for status in statuses if status.size > WHOLE_HASH_BYTES)
+
+
+@lru_cache(maxsize=256)
+def _content_hash(path: Path, status: FileStatus) -> str:
+    """Hash a file. ``status`` is there to key the cache."""
+    file = OpenFile(path)
+    digest = hashlib.sha256(str(file.size).encode())
+    if file.size <= WHOLE_HASH_BYTES:
+        digest.update(file.read(0, file.size))
+    else:
+        for start in range(0, file.size, file.size // _SAMPLES):
+            digest.update(file.read(start, _SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _short_hash(parts: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
