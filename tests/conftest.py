@@ -16,11 +16,19 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)
 
 
-def pytest_runtest_setup(item):
+def can_run(item):
+    """Return whether this machine has the GPU and the outside sources that a test needs."""
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-    if item.get_closest_marker("large") and torch.cuda.mem_get_info()[1] < 40 * 2**30:
-        pytest.skip("needs 40 GiB of GPU memory")
+        return False
+    if item.get_closest_marker("large") and torch.cuda.get_device_properties(0).total_memory < 40 * 2**30:
+        return False
+    return all(os.environ.get(variable) for mark in item.iter_markers("needs") for variable in mark.args)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselect what can't run here, rather than printing a skip for each."""
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -24,6 +24,8 @@ Value = TypeVar("Value")
 Config = TypeVar("Config")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_HUGE = 1e300  # beyond it a number counts as infinite
+
 
 @dataclass(frozen=True)
 class ValueType:
@@ -137,8 +139,8 @@ def number(least: float = -math.inf, most: float = math.inf, wanted: str = "") -
     """Return the type of a finite number within limits. ``wanted`` replaces the usual remedy."""
 
     def check(name: str, value: Any) -> float:
-        is_number = isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300
-        if not is_number or not least <= value <= most:
+        is_number = issubclass(type(value), Real) and not isinstance(value, bool)
+        if not is_number or not max(least, -_HUGE) <= value <= min(most, _HUGE):
             raise _bad_value(name, value, wanted or f"a number from {least:g} to {most:g}")
         return float(value)
 

@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -33,18 +35,26 @@ def same_bits(plain, gated, device):
     dist.destroy_process_group()
 
 
+def wait_for_saved_latents(path):
+    deadline = time.monotonic() + 60
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 def die(rank, *command):
     from h3q.cli import main
-    from h3q.pipeline.jobs import Job
+    from h3q.pipeline.display import EventDisplay
 
-    advance = Job.advance
+    show = EventDisplay.show
 
-    def fatal(job, latents, save):
-        advance(job, latents, save=save)
-        if os.environ["RANK"] == rank:
+    def fatal(display, event):
+        if os.environ["RANK"] == rank and isinstance(event, h3q.StepDone):
+            wait_for_saved_latents(Path(command[command.index("-o") + 1]).with_suffix(".latents.safetensors"))
             os.kill(os.getpid(), signal.SIGKILL)
+        show(display, event)
 
-    Job.advance, sys.argv = fatal, ["h3q", *command]
+    EventDisplay.show = fatal
+    sys.argv = ["h3q", *command]
     main()
 
 

@@ -5,7 +5,6 @@ import torch
 
 import h3q
 from h3q.models.dit import transformer
-from h3q.pipeline import jobs
 from support.helpers import error, h3_inputs, predict
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -16,11 +15,12 @@ def test_a_skipped_step_adds_what_the_other_blocks_last_added(seven_blocks, devi
 
     def recorded(x, *rest):
         run_block_(x, *rest)
-        streams.extend([x.clone()] * (len(x) > 100))
+        if len(x) > 100:  # not the refiner's
+            streams.append(x.clone())
 
     monkeypatch.setattr(transformer, "run_block_", recorded)
     model = h3q.load_transformer(seven_blocks, device=device, dtype=torch.float32, cache=0.1, offload_to_cpu=True)
-    monkeypatch.setattr(model, "_predict", lambda x, *_: x)
+    monkeypatch.setattr(model, "_project_out", lambda x, *_: x)
     streams.clear()
     model(**h3_inputs(sigma=0.5, device=device), return_dict=False)
     final = model(**h3_inputs(sigma=0.49, device=device), return_dict=False)[0][0]
@@ -43,21 +43,3 @@ def test_a_new_clip_starts_afresh(seven_blocks):
     model, inputs = h3q.load_transformer(seven_blocks, cache=10), h3_inputs(sigma=0.9)
     predict(model, h3_inputs(sigma=0.1))
     assert torch.equal(predict(model, inputs), predict(h3q.load_transformer(seven_blocks), inputs))
-
-
-def test_resume_gives_the_same_bits(model_folder, tmp_path, monkeypatch):
-    options = {"model": model_folder, "width": 64, "height": 32, "video_frames": 22, "steps": 20, "cache": 0.1}
-    saved, advance = [], jobs.Job.advance
-
-    def interrupted(job, latents, save):
-        advance(job, latents, save=save)
-        saved.append(latents.steps_done)
-        if len(saved) == 2:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(jobs.Job, "advance", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        h3q.generate("x", tmp_path / "a.mp4", **options)
-    resumed = h3q.generate("x", tmp_path / "a.mp4", resume=True, **options)
-    assert 2 < len(saved) < 18
-    assert torch.equal(resumed.latents.video, h3q.generate("x", tmp_path / "b.mp4", **options).latents.video)

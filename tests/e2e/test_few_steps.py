@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 import h3q
 from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import open_checkpoint
-from h3q.models.dit.pdd import Schedule, fused_head
+from h3q.models.dit.pdd import fused_head, heads_for_step
+from h3q.sampling.schedules import Schedule
 from h3q.models.dit.transformer import Transformer
 from h3q.models.linear import Linear
 from support.helpers import DATA, edited, error, golden_error, h3_inputs, predict
@@ -30,19 +31,22 @@ CONTRACT |= {"vsa_ref_keep_rate": 0.5, "grid_max_t": 0.999, "guidance_scale": 1.
 @pytest.fixture
 def calls(monkeypatch):
     """Each forward's arguments and result."""
-    seen, forward = [], Transformer.__call__
+    seen = []
+    predict = Transformer.predict
 
-    def record(self, **inputs):
-        given = {name: value.clone() for name, value in inputs.items() if torch.is_tensor(value)}
-        seen.append((given, forward(self, **inputs)))
-        return seen[-1][1]
+    def record(self, video, audio, text, sequence, timesteps, *rest):
+        result = yield from predict(self, video, audio, text, sequence, timesteps, *rest)
+        last_rows = {"video": sequence.video_indices[-1], "audio": sequence.audio_indices[-1]}
+        sigmas = {name: 1 - float(timesteps.values[timesteps.indices[row]]) for name, row in last_rows.items()}
+        seen.append(({"video": video, "audio": audio, "sigmas": sigmas}, result))
+        return result
 
-    monkeypatch.setattr(Transformer, "__call__", record)
+    monkeypatch.setattr(Transformer, "predict", record)
     return seen
 
 
 def levels(calls, stream):
-    return [1 - float(x["timestep"][x["timestep_indices"][x[f"{stream}_indices"][-1]]]) for x, _ in calls]
+    return [given["sigmas"][stream] for given, _ in calls]
 
 
 def without_bank(omniref, path):
@@ -64,11 +68,11 @@ def test_comfyuis_dense_outputs(device, caplog, case, mode):
 def test_the_published_weights_of_the_heads():
     schedule, offsets = Schedule(tuple(VIDEO), 12, 3), torch.eye(32)
     offsets[1:] -= offsets[0]
-    for sigma, heads, expected in (
-        (VIDEO[0], range(4), [0.22788, 0.24173, 0.25688, 0.27350]),
-        (VIDEO[7], range(28, 32), [0.12308, 0.17322, 0.26184, 0.44186]),
+    for step, heads, expected in (
+        (0, range(4), [0.22788, 0.24173, 0.25688, 0.27350]),
+        (7, range(28, 32), [0.12308, 0.17322, 0.26184, 0.44186]),
     ):
-        assert schedule.heads(sigma, 32) == heads
+        assert heads_for_step(schedule.position(step), 32) == heads
         head = fused_head(Linear({"weight": offsets}, None, (32, 32)), 32, heads, 12)
         assert head.weight[0, heads].tolist() == pytest.approx(expected, abs=1e-5)
 
@@ -82,9 +86,9 @@ def test_omniref_is_sampled_as_trained(cli, model_folder, omniref, tmp_path, cal
     assert levels(calls, "video") == pytest.approx(VIDEO[:-1], abs=1e-6)
     assert levels(calls, "audio") == pytest.approx(AUDIO[:-1], abs=1e-6)
     noise = torch.randn(1, 24, 7, 2, 4, generator=torch.Generator().manual_seed(42))
-    assert float(calls[0][0]["hidden_states"].norm() / noise.norm()) == pytest.approx(0.999, abs=1e-6)
+    assert float(calls[0][0]["video"].norm() / noise.norm()) == pytest.approx(0.999, abs=1e-6)
     for i, ((before, result), (after, _)) in enumerate(pairwise(calls)):
-        for name, sigmas, y in zip(("hidden_states", "audio_hidden_states"), (VIDEO, AUDIO), result, strict=True):
+        for name, sigmas, y in zip(("video", "audio"), (VIDEO, AUDIO), result, strict=True):
             assert error(after[name], before[name] + (sigmas[i] - sigmas[i + 1]) * y) < 1e-5
 
 
@@ -99,6 +103,7 @@ def test_omniref_is_sampled_as_trained(cli, model_folder, omniref, tmp_path, cal
         {"sparsity": 0.5},
         {"vsa_tile": 64},
         {"cache": 0.1},
+        {"sampler": "res_multistep"},
     ],
     ids=str,
 )

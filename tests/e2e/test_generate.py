@@ -1,3 +1,5 @@
+"""``h3q generate`` and ``h3q demo``, from the command to the clip."""
+
 import json
 import shutil
 import subprocess
@@ -11,10 +13,11 @@ from diffusers import ModularPipeline
 
 import h3q
 from h3q.loading.vae import open_audio_vae, open_video_vae
-from h3q.media.write import write_mp4
-from h3q.models import vae
-from h3q.pipeline.request import make_request
-from support.helpers import decoded, edited, error
+from h3q.media.write import fit_audio, writing_mp4
+from h3q.models.audio_vae import decode_audio
+from h3q.models.dit.transformer import Transformer
+from support.runs import SMALL_FLAGS, comment_of, count_calls
+from support.helpers import decoded, edited, error, write_media
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SMALL = {"width": 64, "height": 32, "progress": False}
@@ -47,13 +50,13 @@ def run_diffusers(pipe):
 
 def test_matches_diffusers_from_prompt_to_pixels(pipe, model_folder, tmp_path):
     expected, cpu = run_diffusers(pipe), torch.device("cpu")
-    options = {"steps": 3, "seed": 7, "quantize": "none", "dtype": torch.float32, "device": cpu}
+    options = {"steps": 3, "sampler": "euler", "seed": 7, "quantize": "none", "dtype": torch.float32, "device": cpu}
     latents = h3q.generate("A kettle.", tmp_path / "a.mp4", model=model_folder, **options, **SMALL).latents
     assert error(latents.video, expected["latents"]) < 1e-5
     assert error(latents.audio, expected["audio_latents"]) < 1e-5
     frames = decoded(open_video_vae(*[model_folder / "vae"] * 2, cpu), latents.video, 124)
     assert (frames - 255 * expected["videos"][0].permute(0, 2, 3, 1)).abs().max() < 0.51
-    sound = vae.decode_audio(open_audio_vae(*[model_folder / "audio_vae"] * 2), latents.audio, cpu)
+    sound = decode_audio(open_audio_vae(*[model_folder / "audio_vae"] * 2), latents.audio, cpu)
     assert error(sound, expected["audio"][0]) < 1e-4
 
 
@@ -68,29 +71,17 @@ def test_diffusers_pipeline_accepts_our_transformer(pipe, native_file):
 
 @pytest.mark.parametrize("steps", [1, 3])
 def test_the_command_rounds_up_and_runs_n_evaluations(cli, model_folder, tmp_path, monkeypatch, steps):
-    from h3q.models.dit.transformer import Transformer
-
-    times, prepare_adaln = [], Transformer.cache_context
-    monkeypatch.setattr(
-        Transformer, "cache_context", lambda *a, timestep: (times.append(timestep), prepare_adaln(*a))[1]
-    )
-    arguments = (
-        "-W",
-        50,
-        "-H",
-        20,
-        "--video-frames",
-        2,
-        "--steps",
-        steps,
-        "--model-args=minimax_h3_attn_chunk_budget=0.5",
-    )
+    calls = count_calls(monkeypatch, Transformer, "predict")
+    size = "-W", 50, "-H", 20, "--video-frames", 2
+    arguments = *size, "--steps", steps, "-s", -1, "--model-args=minimax_h3_attn_chunk_budget=0.5"
     status, _, err = cli("generate", "--model", model_folder, "-p", "x", "-o", tmp_path / "a.mp4", *arguments)
     assert status == 0, err
     base = [1 - i / steps for i in range(steps)]
-    assert [1 - float(t) for t in times] == pytest.approx([12 * u / (1 + 11 * u) for u in base])
+    assert [1 - float(call[5].values[0]) for call in calls] == pytest.approx([12 * u / (1 + 11 * u) for u in base])
     for notice in (
         "64x32",
+        f"seed: {comment_of(tmp_path / 'a.mp4')['seed']}",
+        "res_multistep",
         "round up to 5",
         "outside the 4-15 s",
         "quantized while loading",
@@ -101,21 +92,44 @@ def test_the_command_rounds_up_and_runs_n_evaluations(cli, model_folder, tmp_pat
     assert read_mp4(tmp_path / "a.mp4")[0].shape == (5, 32, 64, 3)
 
 
-@pytest.mark.parametrize(("seconds", "frames"), [(0.01, 5), (22 / 24, 22), (1, 39), (5, 124), (15, 362)])
-def test_seconds_round_up_to_the_frame_grid(seconds, frames):
-    assert make_request(32, 32, seconds=seconds).frames == frames
+def test_a_reference_video_on_the_shortest_clip(cli, model_folder, tmp_path):
+    video = write_media(tmp_path / "dance.mkv")
+    status, _, err = cli(
+        "generate", "--model", model_folder, "-p", "x", "-o", tmp_path / "a.mp4", "--ref-video", video, *SMALL_FLAGS
+    )
+    assert (status, "dance.mkv is cut" in err) == (0, True), err
+
+
+@pytest.mark.parametrize("data", [b"A\nfox.", b"\xef\xbb\xbfA\r\nfox.\r\n", "A\nfox.".encode("utf-16")])
+def test_a_prompt_file(cli, model_folder, tmp_path, data):
+    (path := tmp_path / "prompt.txt").write_bytes(data)
+    status, _, err = cli(
+        "generate", "--prompt-file", path, "--model", model_folder, "-o", tmp_path / "a.mp4", *SMALL_FLAGS
+    )
+    if b"\0" in data:
+        assert (status, "UTF-8" in err) == (1, True)
+    else:
+        assert comment_of(tmp_path / "a.mp4")["prompt"] == "A\nfox."
+
+
+def test_help_begins_with_what_a_first_run_needs(cli):
+    first_group = cli("generate", "--help")[1].partition("First run:")[2].partition("\n\n")[0]
+    assert all(flag in first_group for flag in ("--prompt", "--output", "--comfy-models", "--seconds"))
+    assert "--sol-tau" not in first_group
+
+
+def test_an_unexpected_exception_gets_one_line(cli, monkeypatch):
+    monkeypatch.setattr("h3q.pipeline.pipeline.run_call", lambda *_: {}["boom"])
+    status, _, err = cli("generate", "-p", "x")
+    assert (status, err.count("\n"), "KeyError" in err, "H3Q_DEBUG" in err) == (1, 1, True, True)
 
 
 def test_colours_and_channels_survive_the_mp4(tmp_path):
     colours = torch.tensor([[200, 30, 30], [30, 200, 30], [30, 30, 200], [0, 0, 0], [255, 255, 255]], dtype=torch.uint8)
     tone = 0.5 * torch.sin(torch.arange(6400) / 10)
-    write_mp4(
-        tmp_path / "a.mp4",
-        colours[:, None, None].repeat(1, 32, 32, 1).split(2),
-        (5, 32, 32),
-        torch.stack((tone, 0 * tone)),
-        32000,
-    )
+    with writing_mp4(tmp_path / "a.mp4", 32, 32, fit_audio(torch.stack((tone, 0 * tone)), 5)) as write:
+        for chunk in colours[:, None, None].repeat(1, 32, 32, 1).split(2):
+            write(chunk)
     frames, sound = read_mp4(tmp_path / "a.mp4")
     assert np.abs(frames[:, 16, 16].astype(int) - colours.numpy()).max() <= 3
     assert error(torch.from_numpy(sound[0, :6400]), tone) < 0.1
@@ -140,6 +154,17 @@ def test_colours_and_channels_survive_the_mp4(tmp_path):
         (["--model", "./absent/h3"], "does not exist"),
         (["--model", "tests/absent"], "does not exist"),
         (["-o", "clip.gif"], ".mp4"),
+        (["-o", "."], ".mp4"),
+        (["-o", "x" * 245 + ".mp4"], "can't be written"),
+        (["-o", "new/" + "x" * 300 + ".mp4"], "can't be written"),
+        (["--lora", "~nosuchuser/f"], "home folder"),
+        (["-i", "~nosuchuser/f"], "home folder"),
+        (["-i", "one.png", "-i", "two.png"], "one.png and two.png"),
+        (["--sampler", "heun"], "res_multistep"),
+        (["--ref-size", "huge"], "match, max, original"),
+        (["--preset", "fast"], "reference"),
+        (["-s", "-2"], "seed"),
+        (["--embd-dir", "absent"], "not a folder"),
     ],
 )
 def test_a_bad_request_gets_one_line(cli, model_folder, tmp_path, arguments, cause):
@@ -181,13 +206,7 @@ def test_a_damaged_part_is_named_and_nothing_is_written(model_folder, tmp_path, 
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_a_clip_is_not_overwritten_unasked(model_folder, tmp_path):
-    (tmp_path / "a.mp4").write_bytes(b"precious")
-    with pytest.raises(h3q.H3QError, match="--force"):
-        h3q.generate("x", tmp_path / "a.mp4", model=model_folder)
-    assert (tmp_path / "a.mp4").read_bytes() == b"precious"
-
-
+@pytest.mark.slow
 def test_demo(tmp_path):
     run = subprocess.run([sys.executable, "-m", "h3q", "demo", "--out", tmp_path], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

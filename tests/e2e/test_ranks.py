@@ -38,6 +38,7 @@ def test_shares_cover_everything_once(total, count, multiple):
     assert all(share.stop - share.start < total / count + multiple for share in shares)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "device"), [(2, "cpu"), (3, "cpu"), ON_GPU])
 def test_every_attention_gives_the_same_bits_as_one_process(seven_blocks, omniref, count, device):
     """564 rows and 4 heads, which three ranks can't share evenly."""
@@ -45,6 +46,7 @@ def test_every_attention_gives_the_same_bits_as_one_process(seven_blocks, omnire
     assert (run.returncode, run.stdout.count("9 cases agree")) == (0, count), run.stderr[-3000:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "device"), [(2, "cpu"), ON_GPU])
 def test_a_dead_rank_stops_the_rest_and_the_run_resumes_to_the_same_clip(model_folder, tmp_path, count, device):
     command = ["generate", "-p", "A fox.", "--model", model_folder, "-o", tmp_path / "a.mp4", "--device", device]
@@ -63,6 +65,7 @@ def test_a_dead_rank_stops_the_rest_and_the_run_resumes_to_the_same_clip(model_f
     assert h3q.compare(tmp_path / "a.mp4", tmp_path / "b.mp4").identical
 
 
+@pytest.mark.slow
 def test_bad_input_is_said_once(tmp_path):
     run = torchrun(2, "-m", "h3q", "generate", "--prompt-file", tmp_path / "absent.txt", "--device", "cpu")
     assert (run.returncode != 0, ["absent.txt" in line for line in errors(run)]) == (True, [True]), run.stderr

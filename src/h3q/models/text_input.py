@@ -139,7 +139,7 @@ def _vision_inputs(conditions: Sequence[Condition], tokenizer: Any) -> dict[str,
     images = [Image.fromarray(frames[0]) for frames in visible if len(frames) == 1]
     videos = [np.ascontiguousarray(sampled_frames(frames)) for frames in visible if len(frames) > 1]
     processor = make_processor(tokenizer)
-    inputs = {}
+    inputs: dict[str, Tensor] = {}
     if images:
         features = processor.image_processor(images=images, return_tensors="pt")
         inputs |= {name: features[name] for name in ("pixel_values", "image_grid_thw")}

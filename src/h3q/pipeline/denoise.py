@@ -75,7 +75,7 @@ class Denoiser:
                 yield StepDone(step.number, request.steps, job.path, skipped)
 
     def _check_finite(self, latents: Latents, step: int, steps: int) -> None:
-        """Stop at NaN or infinity, which the next step would spread. After the last, one good stream is worth saving."""
+        """Stop at NaN or infinity, which the next step would spread. After the last, a good stream is saved."""
         bad = latents.non_finite_streams()
         if bad and (step < steps or len(bad) == 2):
             raise H3QError(

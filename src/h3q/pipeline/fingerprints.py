@@ -32,8 +32,8 @@ def file_status(path: Path) -> FileStatus:
 
 
 def snapshot(paths: Iterable[Path | None]) -> dict[Path, FileStatus]:
-    """Return the status of some files, and of those directly inside any folder among them. Missing ones are left out."""
-    statuses = {}
+    """Return the status of some files, and of those directly inside any folder among them. Missing ones have none."""
+    statuses: dict[Path, FileStatus] = {}
     for path in filter(None, paths):
         with suppress(OSError):
             files = islice(path.iterdir(), _MAX_FOLDER_FILES) if path.is_dir() else [path]

@@ -33,7 +33,8 @@ def run_settings(models: Models, media: Media, execution: ExecutionConfig, devic
     checkpoint = loader.checkpoint
     encoders = [models.video_vae, models.audio_vae] if media.conditions else []
     files = [*checkpoint.files, *models.text_encoder.files]
-    files += [file for owner in (*encoders, *loader.loras) for file in owner.files]
+    files += [file for vae in encoders for file in vae.files]
+    files += [file for lora in loader.loras for file in lora.files]
     return {
         "task": media.task,
         "transformer": f"{fingerprint(checkpoint.files)}, {checkpoint.qkv_order} QKV order, {loader.describe()}",

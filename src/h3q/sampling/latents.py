@@ -66,7 +66,7 @@ class Latents:
 
 def video_to_rows(video: Tensor) -> Tensor:
     """Flatten ``[1, channels, frames, height, width]`` to a row for each 2x2 patch, by frame, then row, then column."""
-    patches = video[0].unflatten(3, (-1, PATCH_SIDE)).unflatten(2, (-1, PATCH_SIDE))
+    patches: Tensor = video[0].unflatten(3, (-1, PATCH_SIDE)).unflatten(2, (-1, PATCH_SIDE))
     return patches.permute(1, 2, 4, 0, 3, 5).flatten(3).flatten(0, 2)
 
 
@@ -77,7 +77,7 @@ def audio_to_rows(audio: Tensor) -> Tensor:
 
 def rows_to_audio(rows: Tensor) -> Tensor:
     """Undo ``audio_to_rows``."""
-    return rows.unflatten(0, (AUDIO_CHANNELS, -1)).transpose(1, 2).contiguous()
+    return rows.reshape(AUDIO_CHANNELS, -1, rows.shape[1]).transpose(1, 2).contiguous()
 
 
 def rows_to_latents(video_rows: Tensor, audio_rows: Tensor, shape: LatentShape) -> Latents:

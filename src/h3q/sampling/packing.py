@@ -71,10 +71,10 @@ class PackedSequence:
 
 
 class RowTimesteps(NamedTuple):
-    """Each row's timestep, ``values[index]``."""
+    """Each row's timestep, ``values[indices]``."""
 
     values: Tensor  # distinct, in FP32
-    index: Tensor  # [rows]
+    indices: Tensor  # [rows]
 
 
 class _Piece(NamedTuple):

@@ -125,7 +125,7 @@ def _video_sigma(timesteps: RowTimesteps, video_indices: Tensor) -> float:
     """Return the sigma of the last video row, which is never a condition."""
     if not len(video_indices):
         return 1.0
-    entry = int(timesteps.index[int(video_indices[-1])])
+    entry = int(timesteps.indices[int(video_indices[-1])])
     return 1 - float(timesteps.values[entry])
 
 

@@ -80,7 +80,7 @@ class Transformer(DiffusersAdapter):
         """
         arch = self.architecture
         sequence = sequence.to(self.device)
-        timestep_index = timesteps.index.to(self.device)
+        timestep_index = timesteps.indices.to(self.device)
         execution = self.fit(self.execution, len(sequence), len(video))
         video_head, audio_head = self._heads(position)
 

@@ -1,0 +1,62 @@
+"""Run by ComfyUI's Python, in its folder: sample a tiny model with each of its samplers, and save the latents.
+
+python sample_in_comfyui.py tests/data OUTPUT
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+sys.path.insert(0, str(Path.cwd()))
+import comfy.cli_args
+
+comfy.cli_args.args.cpu = True
+import comfy.sample  # noqa: E402
+import comfy.samplers  # noqa: E402
+import comfy.sd  # noqa: E402
+import comfy.utils  # noqa: E402
+from comfy.nested_tensor import NestedTensor  # noqa: E402
+
+SEED = 3
+STEPS = 8
+
+
+def audio_noise(generator):
+    """h3q draws the left side's rows, then the right's."""
+    return torch.randn(2, 8, 32, generator=generator).permute(2, 0, 1)[None].contiguous()
+
+
+def sample(model, text, name):
+    generator = torch.Generator().manual_seed(SEED)
+    noise = [torch.randn(1, 24, 2, 4, 6, generator=generator), audio_noise(generator)]
+
+    def fresh_noise(sigma, next_sigma):
+        patches = torch.randn(2, 2, 3, 24, 2, 2, generator=generator)
+        video = patches.permute(3, 0, 1, 4, 2, 5).reshape(1, 24, 2, 4, 6)
+        return comfy.utils.pack_latents([video, audio_noise(generator)])[0]
+
+    sampler = comfy.samplers.ksampler(name, {"noise_sampler": fresh_noise} if name == "lcm" else {})
+    sigmas = comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", STEPS)
+    empty = NestedTensor([torch.zeros_like(stream) for stream in noise])
+    prompt = [[text, {}]]
+    result = comfy.sample.sample_custom(
+        model, NestedTensor(noise), 1.0, sampler, sigmas, prompt, prompt, empty, disable_pbar=True, seed=SEED
+    )
+    video, audio = result.unbind()
+    return {f"{name}.video": video.contiguous(), f"{name}.audio": audio[0].transpose(0, 1).contiguous()}
+
+
+def main(data, output):
+    text = load_file(data / "h3_tiny_io.safetensors")["in.text"]
+    path = str(data / "h3_tiny_pruned.safetensors")
+    model = comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.float32})
+    results = {}
+    for name in ("euler", "res_multistep", "lcm"):
+        results |= sample(model, text, name)
+    save_file(results, output)
+
+
+with torch.no_grad():
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,56 @@
+"""Each sampler against ComfyUI's, audio included, on a tiny model."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import h3q
+from h3q.config import SAMPLER_NAMES
+from h3q.generators import finish
+from h3q.models.text_input import PromptTokens
+from h3q.pipeline.denoise import Denoiser
+from h3q.pipeline.jobs import Job
+from h3q.pipeline.request import Request
+from h3q.sampling.packing import TextEmbedding
+from h3q.sampling.samplers import SAMPLERS
+from support.helpers import COMFY_PYTHON, COMFY_ROOT, DATA, error
+
+MODEL = DATA / "h3_tiny_pruned.safetensors"
+GOLDEN = DATA / "comfyui_samplers.safetensors"
+
+
+def sample(sampler, device):
+    transformer = h3q.load_transformer(MODEL, device=device, dtype=torch.float32)
+    request = Request(96, 64, 5, "match", sampler, 8, None, 12.0, 3.0, seed=3)
+    states = load_file(DATA / "h3_tiny_io.safetensors")["in.text"]
+    text = TextEmbedding(states, torch.ones(states.shape[1]))
+    saved = []
+    job = Job(Path("a.mp4"), request, PromptTokens(()), {})
+    finish(Denoiser(transformer, MODEL, [], lead=1).denoise(job, text, saved.append))
+    return saved[-1].latents
+
+
+@pytest.mark.parametrize("sampler", SAMPLER_NAMES)
+def test_matches_comfyui(sampler, device):
+    expected = load_file(GOLDEN)
+    latents = sample(sampler, device)
+    assert error(latents.video, expected[f"{sampler}.video"]) < 1e-5
+    assert error(latents.audio, expected[f"{sampler}.audio"]) < 1e-5
+
+
+def test_the_golden_latents_tell_the_samplers_apart():
+    expected = load_file(GOLDEN)
+    assert error(expected["res_multistep.audio"], expected["euler.audio"]) > 1e-3
+    assert tuple(SAMPLERS) == SAMPLER_NAMES
+
+
+@pytest.mark.needs("H3Q_COMFY_ROOT")
+def test_the_golden_latents_are_comfyuis(tmp_path):
+    script = Path(__file__).parents[1] / "external" / "sample_in_comfyui.py"
+    subprocess.run([COMFY_PYTHON, script, DATA, tmp_path / "results"], cwd=COMFY_ROOT, check=True)
+    results = load_file(tmp_path / "results")
+    for name, expected in load_file(GOLDEN).items():
+        assert error(results[name], expected) < 1e-5
