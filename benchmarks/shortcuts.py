@@ -23,7 +23,7 @@ def main(folder):
 
     def latents(name, **options):
         options |= {"progress": "cache" in options}  # that counts the skipped steps
-        size = {"width": 512, "height": 288, "video_frames": 39}
+        size = {"width": 512, "height": 288, "video_frames": 39, "preset": "reference"}
         clip = h3q.generate("A fox.", folder / name, model=model, keep_latents=True, force=True, **size, **options)
         return clip.path.with_suffix(".latents.safetensors")
 

@@ -11,7 +11,6 @@ import os
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # as the command does
@@ -22,30 +21,30 @@ from loading import uncache
 from PIL import Image
 
 import h3q
-from h3q.console import ConsoleReporter
-from h3q.media.write import write_mp4
+from h3q.media.write import fit_audio, writing_mp4
 
 GIB = 2**30
 
 
-def watch_stages(peaks):
-    stage, process, rss = ConsoleReporter.stage, psutil.Process(), []
+def watch_stages(events):
+    """Read a stream. Return its clip, and each stage's peaks: allocated and reserved GPU memory, and RAM."""
+    process = psutil.Process()
+    ram = []
 
     def sample():
         while True:
-            rss.append(process.memory_info().rss)
+            ram.append(process.memory_info().rss)
             time.sleep(0.05)
 
-    @contextmanager
-    def watched(report, name):
-        torch.cuda.reset_peak_memory_stats()
-        rss[:] = [process.memory_info().rss]
-        with stage(report, name):
-            yield
-        peaks[name] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), max(rss)
-
-    ConsoleReporter.stage = watched
     threading.Thread(target=sample, daemon=True).start()
+    peaks = {}
+    for event in events:
+        if isinstance(event, h3q.StageStarted):
+            torch.cuda.reset_peak_memory_stats()
+            ram[:] = [process.memory_info().rss]
+        elif isinstance(event, h3q.StageDone):
+            peaks[event.stage] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), max(ram)
+    return event.clip, peaks
 
 
 def media_for(task, folder):
@@ -54,7 +53,9 @@ def media_for(task, folder):
     if task != "ref2va":
         return {"init_img": picture, "end_img": picture} if task == "fl2va" else {}
     frames = torch.arange(56, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 768, 1344, 3).contiguous()
-    write_mp4(video := folder / "video.mp4", [frames], frames.shape[:3], 0.1 * torch.randn(2, 80000), 32000)
+    video = folder / "video.mp4"
+    with writing_mp4(video, 1344, 768, fit_audio(0.1 * torch.randn(2, 80000), len(frames))) as write:
+        write(frames)
     return {"ref_images": [picture], "ref_videos": [video]}
 
 
@@ -69,17 +70,18 @@ def main():
     parser.add_argument("--transformer", default="transformer")
     parser.add_argument("--llm", default="llm")
     parser.add_argument("--cold", action="store_true", help="drop the files from the page cache first")
-    args, peaks = parser.parse_args(), {}
+    args = parser.parse_args()
     names = {"diffusion_model": args.transformer, "llm": args.llm, "vae": "vae", "audio_vae": "audio_vae"}
     files = {option: args.folder / f"{name}.safetensors" for option, name in names.items()}
     for path in files.values() if args.cold else ():
         uncache(path)
     torch.cuda.set_per_process_memory_fraction(args.max_vram * GIB / torch.cuda.mem_get_info()[1])
-    watch_stages(peaks)
     with tempfile.TemporaryDirectory() as out:
-        options = {"max_vram": args.max_vram, "max_ram": args.max_ram, "steps": args.steps, "video_frames": args.frames}
-        options |= files | media_for(args.task, Path(out))
-        clip = h3q.generate("A fox. " * 70, f"{out}/clip.mp4", model=args.folder, **options)
+        limits = {"max_vram": args.max_vram, "max_ram": args.max_ram}
+        pipeline = h3q.Pipeline(args.folder, keep_loaded=False, **files, **limits)
+        options = {"steps": args.steps, "video_frames": args.frames} | media_for(args.task, Path(out))
+        clip, peaks = watch_stages(pipeline.stream("A fox. " * 70, f"{out}/clip.mp4", **options))
+    print(*clip.plan.lines(), sep="\n")
     planned = {stage.name: stage.peak for stage in clip.plan.stages}
     print(torch.cuda.get_device_name(), "| GiB: VRAM planned, allocated, reserved; RAM planned, measured")
     for name, (allocated, reserved, ram) in peaks.items():

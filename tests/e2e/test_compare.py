@@ -8,7 +8,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import h3q
-from h3q.media.write import write_mp4
+from h3q.media.write import fit_audio, writing_mp4
 from support.helpers import DATA, edited, write_media
 
 LATENTS = DATA / "version1.latents.safetensors"
@@ -17,7 +17,9 @@ LATENTS = DATA / "version1.latents.safetensors"
 def clip(path, noise=0.0, gain=1.0):
     ramp = torch.linspace(40, 200, 96).view(1, 1, -1, 1) + 20 * torch.arange(64).view(1, -1, 1, 1).sin()
     frames = (ramp + noise * torch.arange(6).view(-1, 1, 1, 1) * torch.randn(6, 64, 96, 3)).clamp(0, 255).byte()
-    write_mp4(path, [frames], (6, 64, 96), gain * 0.3 * torch.arange(8000).div(10).sin().expand(2, -1), 32000)
+    tone = gain * 0.3 * torch.arange(8000).div(10).sin().expand(2, -1)
+    with writing_mp4(path, 96, 64, fit_audio(tone, 6)) as write:
+        write(frames)
     return path
 
 
