@@ -4,7 +4,6 @@ from itertools import pairwise
 
 from h3q.errors import H3QError
 from h3q.models.linear import Linear
-from h3q.sampling.schedules import Schedule as Schedule
 from h3q.sampling.schedules import StepPosition
 from h3q.spec import shift_sigma
 
