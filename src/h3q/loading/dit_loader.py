@@ -26,7 +26,6 @@ from h3q.models.dit.adaln import AdaLN, StoredAdaLN, TimeCurve, TimeEmbedder
 from h3q.models.dit.block import BlockWeights
 from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.footprint import BlockFootprint
-from h3q.models.dit.pdd import Schedule
 from h3q.models.dit.placement import MemoryEstimator, TransformerPlacement
 from h3q.models.dit.transformer import Transformer
 from h3q.models.layer_spec import Recoding, make_layer_spec, under
@@ -171,7 +170,6 @@ class DitLoader:
         members |= self._small_members(device)
         members["base_stacks"] = BaseStacks(base_stacks)
         members["adaln"] = self._adaln(device, is_resident=needs.adaln is None)
-        members["schedule"] = Schedule((), architecture.sigma_shift_video, architecture.sigma_shift_audio)
         members["fit"] = partial(needs.fit, placement, vram)
         model = Transformer(architecture, self.dtype, execution, **members)
         if backend.triton:

@@ -11,12 +11,20 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from h3q.checkpoint.io.container import Container, read_json
-from h3q.checkpoint.kinds import identify
+from h3q.checkpoint.io.container import read_json
 from h3q.errors import H3QError, one_line
 
 _building = threading.Lock()  # the libraries patch torch.nn.init, and we the warning filters, for the whole process
-_SHAPE_KEEPING = {"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_", "constant_", "zero_", "fill_", "_weight_norm"}
+_SHAPE_KEEPING = {
+    "normal_",
+    "uniform_",
+    "kaiming_uniform_",
+    "trunc_normal_",
+    "constant_",
+    "zero_",
+    "fill_",
+    "_weight_norm",
+}
 
 
 @contextmanager
@@ -32,14 +40,8 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def folder_config(folder: Path | None) -> dict[str, Any]:
+    """Return a folder's config.json, or nothing if there is no folder or it has none."""
     return read_json(folder / "config.json") if folder and (folder / "config.json").exists() else {}
-
-
-def require_kind(path: Path, container: Container, kind: str) -> None:
-    if (found := identify(container.tensors)) != kind:
-        raise H3QError(
-            f"{path} holds {f'the {found}' if found else 'something else'}, not H3's {kind}. Check the path."
-        )
 
 
 class _UnallocatedWeights(TorchFunctionMode):
