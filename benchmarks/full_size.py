@@ -30,7 +30,8 @@ from h3q.formats.layout import MARKER, Format, format_to_write
 from h3q.kernels.backend import pick_device
 from h3q.loading.stand_ins import PRUNED
 from h3q.loading.text_encoder import open_text_encoder
-from h3q.loading.tokenizer import FIRST_SPECIAL_ID, VISION_TOKENS
+from h3q.loading.tokenizer import FIRST_SPECIAL_ID
+from h3q.models.text_input import VISION_TOKENS
 
 DECODER_LINEAR = re.compile(r"decoder\.transformer_blocks\.\d+\.(attn\.to_\w+|ff\.w[12])")
 VISION_TOKEN_IDS = (151652, 151653, 151655, 151656)

@@ -37,20 +37,7 @@ class Components:
     tokenizer: Any  # None until it is downloaded
 
 
-def open_components(
-    found: ModelPaths, config: ModelConfig, task: str, device: torch.device, dtype: torch.dtype
-) -> Components:
-    """Open everything that a task needs, and check that it fits together."""
-    checkpoint = open_transformer(found, config, task)
-    check_task(checkpoint, task)
-    text_encoder = open_encoder(found, config, task, dtype)
-    video_vae, audio_vae = open_vaes(found, config, device)
-    components = Components(checkpoint, text_encoder, video_vae, audio_vae, open_text_tokenizer(found, text_encoder))
-    check_compatible(components)
-    return components
-
-
-def open_transformer(found: ModelPaths, config: ModelConfig, task: str) -> Checkpoint:
+def open_transformer(found: ModelPaths, config: ModelConfig) -> Checkpoint:
     """Open the transformer's checkpoint. It is the same for any task, so ``check_task`` follows at each request."""
     path = found.paths[TRANSFORMER]
     if found.awaits_default(TRANSFORMER):

@@ -15,16 +15,7 @@ from h3q.checkpoint.io.container import read_json
 from h3q.errors import H3QError, one_line
 
 _building = threading.Lock()  # the libraries patch torch.nn.init, and we the warning filters, for the whole process
-_SHAPE_KEEPING = {
-    "normal_",
-    "uniform_",
-    "kaiming_uniform_",
-    "trunc_normal_",
-    "constant_",
-    "zero_",
-    "fill_",
-    "_weight_norm",
-}
+_INITIALIZERS = {"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_", "constant_", "zero_", "fill_"}
 
 
 @contextmanager
@@ -47,7 +38,7 @@ def folder_config(folder: Path | None) -> dict[str, Any]:
 class _UnallocatedWeights(TorchFunctionMode):
     """Makes ``torch.empty``, which layers use for their weights, give meta tensors. It affects only this thread.
 
-    Tables such as rotary frequencies are computed by other functions, so they stay real. Initialising a meta tensor is
+    Tables such as rotary frequencies are computed by other functions, so they stay real. Initializing a meta tensor is
     skipped, since PyTorch would spend a millisecond in Python on each to change nothing.
     """
 
@@ -59,8 +50,10 @@ class _UnallocatedWeights(TorchFunctionMode):
             options["device"] = "meta"
         subject = args[0] if args else options.get("tensor")
         if isinstance(subject, torch.Tensor) and subject.is_meta:
-            if getattr(func, "__name__", "") in _SHAPE_KEEPING:
+            if getattr(func, "__name__", "") in _INITIALIZERS:
                 return subject
+            if func is torch._weight_norm:
+                return subject.data
             if func is torch.norm_except_dim and args[2:] == (0,):
                 return subject.new_empty((len(subject),) + (1,) * (subject.ndim - 1))
         return func(*args, **options)

@@ -201,7 +201,7 @@ class _ChunkDecoder:
         for batch in chunk_slices(len(own_tiles), self.tiles_at_once):
             tiles = [model.post_quant_conv(latents[..., rows, columns]) for rows, columns in own_tiles[batch]]
             self._decode_tiles_(own_results[batch], tiles)
-        self.ranks.fill_(decoded, shares)
+        self.ranks.share_rows_(decoded, shares)
 
         tiles_across = len(tiling.column_overlaps) + 1
         grid = [list(row) for row in decoded.split(tiles_across)]

@@ -147,7 +147,7 @@ class ModelCache:
         checkpoint = self._checkpoints.get(
             TRANSFORMER in found.downloads,
             [found.paths[TRANSFORMER]],
-            lambda: components.open_transformer(found, self.config, task),
+            lambda: components.open_transformer(found, self.config),
         )
         components.check_task(checkpoint, task)
         return checkpoint
