@@ -14,9 +14,9 @@ import h3q
 from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import open_checkpoint
 from h3q.models.dit.pdd import fused_head, heads_for_step
-from h3q.sampling.schedules import Schedule
 from h3q.models.dit.transformer import Transformer
 from h3q.models.linear import Linear
+from h3q.sampling.schedules import Schedule
 from support.helpers import DATA, edited, error, golden_error, h3_inputs, predict
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -17,9 +17,9 @@ from h3q.checkpoint.io.stored import Stored
 from h3q.checkpoint.layouts.text_encoder import is_used
 from h3q.loading.text_encoder import open_text_encoder
 from h3q.loading.tokenizer import SPECIAL_TOKENS, open_tokenizer
-from h3q.models.text_input import make_processor
 from h3q.loading.vae import open_audio_vae, open_video_vae
 from h3q.media.video import load_video
+from h3q.models.text_input import make_processor
 from support.helpers import error
 
 CPU = torch.device("cpu")

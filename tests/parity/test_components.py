@@ -13,7 +13,8 @@ import h3q
 from h3q.loading.text_encoder import RELEASED_CONFIG, open_text_encoder
 from h3q.loading.tokenizer import SPECIAL_TOKENS, open_tokenizer
 from h3q.loading.vae import open_audio_vae, open_video_vae
-from h3q.models import text_encoder, vae
+from h3q.models import audio_vae, text_encoder, vae
+from h3q.models.text_input import TextInput
 from h3q.runtime.offload import LayerOffloader, Placement
 from support.helpers import COMFY_PYTHON, COMFY_ROOT, decoded, edited, error, kitchen_tensors
 
@@ -39,8 +40,6 @@ CONFIGS = {
 
 @pytest.fixture(scope="module")
 def comfy(tmp_path_factory):
-    if not COMFY_ROOT:
-        pytest.skip("set H3Q_COMFY_ROOT to run this")
     folder = tmp_path_factory.mktemp("comfy")
     script = Path(__file__).with_name("components_in_comfyui.py")
     subprocess.run([COMFY_PYTHON, script, folder], cwd=COMFY_ROOT, check=True)
@@ -53,8 +52,9 @@ def comfy(tmp_path_factory):
 def hidden_state(path, settings, ids, device=CPU, placement=(0, 0), dtype=torch.float32):
     encoder = open_text_encoder(path, settings, dtype, vision=False).checked()
     layers = LayerOffloader(text_encoder.layer_specs(encoder), device, Placement(*placement))
-    with text_encoder.running(encoder, layers):
-        return encoder.model(input_ids=ids.to(device)).last_hidden_state
+    words = ids[0].tolist()
+    text = TextInput(ids=words, tags=[1] * len(words), modality_ids=[0] * len(words), vision={}, embeddings={})
+    return text_encoder.encode_text(encoder, layers, text).states
 
 
 def quantized_by_kitchen(source, target, chosen, format):
@@ -66,6 +66,7 @@ def quantized_by_kitchen(source, target, chosen, format):
     return edited(source, target, convert)
 
 
+@pytest.mark.needs("H3Q_COMFY_ROOT")
 def test_comfyuis_video_vae(comfy, tmp_path):
     folder, io = comfy
     path = folder / "vae.safetensors"
@@ -73,7 +74,7 @@ def test_comfyuis_video_vae(comfy, tmp_path):
     component = open_video_vae(path, folder / "vae", CPU).checked()
     assert (decoded(component, io["latents"], 39) - expected).abs().max() < 0.51
     mean, std = (torch.tensor(x).view(3, 1, 1, 1) for x in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
-    with component.loaded(CPU, *vae.VIDEO_ENCODER) as model:
+    with component.loaded(CPU, "encoder", "quant_conv") as model:
         latents = model.encode((io["image"] - mean) / std).latent_dist.mode()
     assert error(latents, vae.denormalized(io["image_latents"], component.model)) < 1e-5
     int8 = quantized_by_kitchen(path, tmp_path / "int8.safetensors", lambda key: "transformer_blocks" in key, "int8")
@@ -81,15 +82,17 @@ def test_comfyuis_video_vae(comfy, tmp_path):
     assert h3q.validate(int8, src=path, model=folder, execute=True, device="cpu").errors == []
 
 
+@pytest.mark.needs("H3Q_COMFY_ROOT")
 def test_comfyuis_audio_vae(comfy):
     folder, io = comfy
     component = open_audio_vae(folder / "audio_vae.safetensors", folder / "audio_vae").checked()
-    assert error(vae.decode_audio(component, io["audio_latents"][0].transpose(0, 1), CPU), io["audio"][0]) < 1e-4
-    with component.loaded(CPU, *vae.AUDIO_ENCODER) as model:
+    assert error(audio_vae.decode_audio(component, io["audio_latents"][0].transpose(0, 1), CPU), io["audio"][0]) < 1e-4
+    with component.loaded(CPU, *audio_vae.ENCODER) as model:
         latents = model.encode(io["wave"].transpose(0, 1)).latent_dist.mode()
     assert error(latents, vae.denormalized(io["wave_latents"][0].transpose(0, 1), component.model)) < 1e-4
 
 
+@pytest.mark.needs("H3Q_COMFY_ROOT")
 def test_comfyuis_text_encoder(comfy):
     folder, io = comfy
     path = folder / "llm.safetensors"
@@ -100,6 +103,7 @@ def test_comfyuis_text_encoder(comfy):
 
 
 @pytest.mark.parametrize("name", ["nvfp4_awq", "int8", "w4a8"])
+@pytest.mark.needs("H3Q_COMFY_ROOT")
 def test_a_quantized_text_encoder_gives_what_comfyui_gets_from_the_same_file(comfy, name):
     folder, io = comfy
     path = folder / f"llm_{name}.safetensors"

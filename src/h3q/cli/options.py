@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-
 Output = Annotated[Path, Option("--output", "-o", help="The clip to write.")]
 Device = Annotated[str | None, Option(help="Where to run, such as cuda:1 or cpu. [default: the GPU if there is one]")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]

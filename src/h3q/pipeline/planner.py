@@ -45,7 +45,10 @@ class Machine:
 
     def left_beside(self, held: MemorySize = _NOTHING) -> MemorySize:
         """Return what a stage may use while other models hold some memory."""
-        return self.available - self._libraries - held
+        taken = self._libraries + held
+        if self.available.ram == 0:  # unified memory: what the host takes comes out of the one pool
+            taken = MemorySize(taken.vram + taken.ram, 0)
+        return self.available - taken
 
     def stage(self, name: str, own: MemorySize, details: str) -> StagePlan:
         """Return a stage's plan, given what the models take in it."""

@@ -51,8 +51,6 @@ class ParallelGroup:
                 dist.broadcast(whole[share].view(torch.uint8), rank)
         return whole
 
-    fill_ = share_rows_
-
     def gather_rows(self, own: Tensor, shares: Sequence[slice]) -> Tensor:
         """Return every rank's rows, given this rank's."""
         whole = own.new_empty((shares[-1].stop, *own.shape[1:]))

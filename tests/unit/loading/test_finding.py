@@ -316,7 +316,7 @@ def test_a_published_time_curve_outranks_a_misleading_name(models, int8_file, ca
     config = ModelConfig(diffusion_model=fl2va)
     found = locate_components(config, (TRANSFORMER,), "ref2va")
     assert found.paths[TRANSFORMER] == fl2va
-    check_task(open_transformer(found, config, "ref2va"), "ref2va")
+    check_task(open_transformer(found, config), "ref2va")
     assert "looks like FL2VA weights, but this request needs Ref2VA" in caplog.text
 
 
@@ -335,7 +335,7 @@ def test_a_named_model_folder_gives_the_weights_for_the_task(model_folder, caplo
     assert chosen(task="ref2va", diffusion_model=model_folder) == model_folder / "transformer_ref"
     config = ModelConfig(diffusion_model=model_folder / "transformer")
     found = locate_components(config, (TRANSFORMER,), "ref2va")
-    check_task(open_transformer(found, config, "ref2va"), "ref2va")
+    check_task(open_transformer(found, config), "ref2va")
     assert "needs Ref2VA" in caplog.text
 
 

@@ -15,12 +15,12 @@ from h3q.checkpoint import published
 from h3q.checkpoint.io.container import build_header
 from h3q.checkpoint.kinds import AUDIO, TEXT, TRANSFORMER, VIDEO
 from h3q.checkpoint.published import COMFY_REPO, COMFY_REVISION, OFFICIAL_REPO, OFFICIAL_REVISION
-from h3q.config import ModelConfig
+from h3q.config import AdapterConfig, ModelConfig
 from h3q.errors import H3QError
 from h3q.loading import hub as hub_module
-from h3q.loading.components import open_components
 from h3q.loading.hub_cache import snapshot_folder
 from h3q.loading.paths import EVERYTHING, TOKENIZER, download_components, locate_components
+from h3q.pipeline.model_cache import ModelCache
 from support.mock_hub import files_in, serving_hub
 
 REPO, OLD, NEW = "owner/h3", "a" * 40, "b" * 40
@@ -92,10 +92,10 @@ def test_the_default_is_planned_without_the_network_on_stand_ins_of_the_publishe
     found = locate("fl2va")
     assert sum(found.downloads.values()) - found.downloads[TOKENIZER] == 42_470_585_471
     assert any("42.5 GB from Comfy-Org/MiniMax-H3" in note for note in found.notes)
-    components = open_components(found, ModelConfig(), "fl2va", CPU, torch.bfloat16)
+    components = ModelCache(ModelConfig(), CPU).open(found, "fl2va", AdapterConfig())
     assert not hub.requests
 
-    header, _ = build_header(components.checkpoint.tensors, {})
+    header, _ = build_header(components.base.tensors, {})
     published_header = "8232b3c428e54591c286b5eee3eaba840f03d2cd2cb359ec09dd2558974ddc74"
     assert hashlib.sha256(header).hexdigest() == published_header
     formats = [fmt.name for fmt in components.text_encoder.inventory.quantized.values()]
@@ -163,10 +163,10 @@ def test_a_hub_id_gives_only_what_the_request_needs(hub, int8_file):
 
 def test_a_hub_id_is_planned_at_the_sizes_in_its_configs(hub):
     config = ModelConfig(REPO)
-    planned = open_components(locate(model=REPO), config, "t2va", CPU, torch.bfloat16)
-    real = open_components(download(model=REPO), config, "t2va", CPU, torch.bfloat16)
-    assert not planned.checkpoint.files
-    assert planned.checkpoint.architecture == real.checkpoint.architecture
+    planned = ModelCache(config, CPU).open(locate(model=REPO), "t2va", AdapterConfig())
+    real = ModelCache(config, CPU).open(download(model=REPO), "t2va", AdapterConfig())
+    assert not planned.base.files
+    assert planned.base.architecture == real.base.architecture
     assert planned.video_vae.tensors.keys() == real.video_vae.tensors.keys()
 
 

@@ -30,6 +30,8 @@ def weights_in(folder: Path) -> list[Path]:
         found = sorted(file for file in folder.glob("*.safetensors") if file.name not in _SIDE_WEIGHTS)
     if not found:
         found = sorted(folder.glob("*.gguf"))
+    if not found:
+        found = sorted(folder.glob("source/*.safetensors"))  # MiniMax's video_vae
     if len(found) == 1 or _is_whole_set(found):
         return found
     contents = listing([file.name for file in found]) if found else "no safetensors weights"
