@@ -121,9 +121,9 @@ def save_audio(clip, path):
 def save_small_video(clip, path):
     """Save the start of a clip at a size that a CPU can take."""
     with av.open(clip) as container, av.open(path, "w") as output:
-        stream = output.add_stream("libx264", FPS, width=112, height=64)
+        stream = output.add_stream("libx264", FPS, width=96, height=64)
         for frame in islice(container.decode(video=0), MINIATURE_REFERENCE_FRAMES):
-            output.mux(stream.encode(av.VideoFrame.from_image(frame.to_image().resize((112, 64)))))
+            output.mux(stream.encode(av.VideoFrame.from_image(frame.to_image().resize((96, 64)))))
         output.mux(stream.encode())
     return path
 

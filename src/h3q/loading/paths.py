@@ -16,7 +16,7 @@ from h3q.loading.choose import OPTIONS, Search
 from h3q.loading.comfy_folder import EMBEDDINGS, ComfyFolder, open_comfy_folder
 from h3q.loading.download import download_files, is_offline
 from h3q.loading.hub_cache import HubFile, cache_folder, write_ref
-from h3q.loading.model_folder import EVERYTHING, TOKENIZER, find_component, subfolder_names
+from h3q.loading.model_folder import EVERYTHING, TOKENIZER, find_component, is_complete, subfolder_names
 from h3q.loading.variants import VARIANT_NAMES, variant_of_folder
 from h3q.paths import user_path
 
@@ -150,7 +150,11 @@ class _Locator:
             self._search(folder)
         for kind in self._lacking():
             subfolder = find_component(folder, kind, self.task)
-            if subfolder and not (is_comfy_layout and subfolder == folder / "vae"):
+            if subfolder is None or (is_comfy_layout and subfolder == folder / "vae"):
+                continue
+            # Opening an incomplete folder names what it lacks, but what a search met says more.
+            search_has_news = self.problems or (kind == TRANSFORMER and self.other_variant)
+            if not search_has_news or is_complete(subfolder, kind, self.task):
                 self.paths[kind] = subfolder
         self._take_comfy_tokenizer()
         if is_comfy_layout and TOKENIZER in self._lacking():  # Comfy-Org's repository has none
@@ -162,7 +166,7 @@ class _Locator:
 
     def _lacks(self, folder: Path, kind: str, is_comfy_layout: bool) -> H3QError:
         names = subfolder_names(kind, self.task)
-        if is_comfy_layout:
+        if is_comfy_layout or self.problems:
             what = f"usable {kind}"
         elif kind == TRANSFORMER:
             what = f"{' or '.join(names)} folder"

@@ -369,6 +369,13 @@ def test_a_copy_of_comfy_orgs_repository_is_a_model_folder(models, int8_file):
         locate(VIDEO, model=models)
 
 
+def test_the_reason_for_passing_over_survives_a_model_folder_without_weights(models, tmp_path):
+    (tmp_path / "model" / "audio_vae").mkdir(parents=True)
+    (models / "vae" / "h3_audio.safetensors").write_text("<html>")
+    with pytest.raises(H3QError, match=r"h3_audio\.safetensors is an HTML page"):
+        locate(AUDIO, comfy_models=models, model=tmp_path / "model")
+
+
 @pytest.mark.parametrize("options", [{"model": "~nosuchuser/h3"}, {"model": "no/such/h3"}, {"comfy_models": "absent"}])
 def test_a_wrong_path_gets_one_line(options):
     with pytest.raises(H3QError, match=r"exist|not a folder"):
