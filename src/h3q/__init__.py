@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from h3q.pipeline.events import StepDone as StepDone
     from h3q.pipeline.pipeline import Pipeline as Pipeline
     from h3q.pipeline.pipeline import generate as generate
+    from h3q.quality.check.report import CheckReport as CheckReport
+    from h3q.quality.check.run import check as check
     from h3q.quality.compare import compare as compare
     from h3q.quantization.convert import quantize as quantize
     from h3q.validation.run import validate as validate
@@ -34,8 +36,10 @@ __version__ = "0.2.0"
 _EVENTS = ("Cancelled", "Clip", "Finished", "Planned", "Progress", "StageDone", "StageStarted", "StepDone")
 _HOMES = {
     **dict.fromkeys(_EVENTS, "h3q.pipeline.events"),
+    "CheckReport": "h3q.quality.check.report",
     "Pipeline": "h3q.pipeline.pipeline",
     "attention": "h3q.kernels.attention",
+    "check": "h3q.quality.check.run",
     "compare": "h3q.quality.compare",
     "decode": "h3q.pipeline.decode_saved",
     "generate": "h3q.pipeline.pipeline",

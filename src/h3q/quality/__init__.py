@@ -1,1 +1,1 @@
-"""``h3q compare``: how far one clip is from another."""
+"""Measuring quality: ``h3q compare`` for two clips, and ``h3q check`` for the kernels and shortcuts."""
