@@ -259,7 +259,9 @@ def write_media(path, seconds=2, fps=24, layout="stereo", rate=32000, rotation=0
             file.mux(video.encode())
         if audio:
             tone = (8000 * np.sin(2 * np.pi * 440 * np.arange(round(seconds * rate)) / rate)).astype(np.int16)
-            frame = av.AudioFrame.from_ndarray(tone.repeat(audio.channels)[None], format="s16", layout=layout)
+            frame = av.AudioFrame.from_ndarray(
+                tone.repeat(audio.codec_context.channels)[None], format="s16", layout=layout
+            )
             frame.sample_rate, frame.pts = rate, 0
             file.mux([*audio.encode(frame), *audio.encode()])
     return path

@@ -81,9 +81,9 @@ def add_video(file, frames, codec="ffv1", pix_fmt="bgr0", *, rate=2, options=Non
     """Add a video track for these frames. ``settings`` are attributes of its codec context, such as colour tags."""
     first = as_frame(frames[0])
     track = file.add_stream(codec, rate=rate, options=LOSSLESS.get(codec, {}) if options is None else options)
-    track.width = first.width
-    track.height = first.height
-    track.pix_fmt = pix_fmt
+    track.codec_context.width = first.width
+    track.codec_context.height = first.height
+    track.codec_context.pix_fmt = pix_fmt
     for name, value in settings.items():
         setattr(track.codec_context, name, value)
     return track
@@ -109,11 +109,11 @@ def encode_audio(track, pieces):
     packets = []
     for start, samples in pieces:
         for offset in range(0, len(samples), 640):
-            interleaved = samples[offset : offset + 640].repeat(track.layout.nb_channels)
-            frame = av.AudioFrame.from_ndarray(interleaved[None], "s16", track.layout.name)
-            frame.sample_rate = track.rate
-            frame.time_base = Fraction(1, track.rate)
-            frame.pts = round(start * track.rate) + offset
+            interleaved = samples[offset : offset + 640].repeat(track.codec_context.layout.nb_channels)
+            frame = av.AudioFrame.from_ndarray(interleaved[None], "s16", track.codec_context.layout.name)
+            frame.sample_rate = track.codec_context.rate
+            frame.time_base = Fraction(1, track.codec_context.rate)
+            frame.pts = round(start * track.codec_context.rate) + offset
             packets += track.encode(frame)
     return packets + track.encode()
 

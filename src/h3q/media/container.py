@@ -17,6 +17,8 @@ _STILL_IMAGES = Disposition.attached_pic | Disposition.timed_thumbnails
 # In formats that can be joined end to end, FFmpeg takes jumps beyond these for a new clock.
 _RESET_BACKWARD_SECONDS = 0.1
 _RESET_FORWARD_SECONDS = 10.0
+# Tags needn't be UTF-8. PyAV 19 always allows that, and no longer takes this option.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 @contextmanager
@@ -27,7 +29,7 @@ def opened(path: Path) -> Iterator[Any]:
     """
     options = {"protocol_whitelist": "none"}
     try:
-        with path.open("rb") as file, av.open(file, "r", options=options, metadata_errors="replace") as container:
+        with path.open("rb") as file, av.open(file, "r", options=options, **_ANY_TAGS) as container:
             yield container
     except (av.FFmpegError, OSError) as error:
         raise H3QError(f"{path} can't be read: {error.strerror}. Give a video or audio file that plays.") from error

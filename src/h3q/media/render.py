@@ -19,6 +19,8 @@ Size = tuple[int, int]  # width, height
 # Arguments of FFmpeg's setparams and scale filters. The scale filter refuses some primaries and transfer curves.
 WITHOUT_CURVE_TAGS = "color_primaries=unknown:color_trc=unknown"
 EXACT_SCALING = "flags=lanczos+accurate_rnd+full_chroma_int"
+# At a frame's own size. Interpolated chroma bleeds and rings at edges, which HDR's curves then magnify.
+_REPEATED_CHROMA = "flags=neighbor+accurate_rnd+full_chroma_int"
 
 # YUV matrices, by their code points in ITU-T H.273.
 _BT601 = 6
@@ -123,8 +125,9 @@ class FrameRenderer:
         pixel_format = "rgba" if self._format.has_alpha else "rgb24"
         if self._format.tags.needs_conversion:  # which takes 16 bits, and is slow on more pixels than will be kept
             width, height = final_size[::-1] if self._format.orientation.transposes else final_size
-            size = f"w={min(width, frame.width)}:h={min(height, frame.height)}"
-            scaling = f"{size}:{EXACT_SCALING}"
+            scaling = _REPEATED_CHROMA
+            if width < frame.width or height < frame.height:
+                scaling = f"w={min(width, frame.width)}:h={min(height, frame.height)}:{EXACT_SCALING}"
             pixel_format = "rgba64le" if self._format.has_alpha else "rgb48le"
         return [("setparams", tags), ("scale", scaling), ("format", pixel_format)]
 

@@ -85,18 +85,17 @@ class _OutputFrames:
         if count <= self._count:
             return
         if count > len(self._frames):
-            self._reallocate(count + FPS)
+            self._grow(count + FPS)
         self._frames[self._count : count] = np.asarray(self._fitted(frame))
         self._count = count
 
     def finish(self) -> NDArray[np.uint8]:
         """Return the frames, or refuse a video that is too short."""
         check_length(self._notices.path, self._count / FPS)
-        self._reallocate(self._count)
-        return self._frames
+        return self._frames[: self._count]
 
-    def _reallocate(self, capacity: int) -> None:
-        self._frames.resize((capacity, *self._frames.shape[1:]), refcheck=False)  # in place; no view of it is kept
+    def _grow(self, capacity: int) -> None:
+        self._frames.resize((capacity, *self._frames.shape[1:]), refcheck=False)  # in place; no view of it exists yet
 
     def _fitted(self, frame: TimedFrame) -> Image.Image:
         """Render a frame on the canvas, between black bars if its shape isn't that of the first frame."""

@@ -172,3 +172,11 @@ def test_refusals(tmp_path):
     ]:
         with pytest.raises(H3QError, match=cause):
             load_audio(path)
+
+
+def test_tags_that_are_not_utf8_do_no_harm(tmp_path):
+    path = write_audio(tmp_path / "a.mka", [(0, tone(2, 440))])
+    expected = load_audio(path)
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"\xff\xe9a\xe9"))
+    assert torch.equal(load_audio(path), expected)

@@ -169,6 +169,13 @@ def test_hdr_and_wide_gamut(tmp_path, primaries, transfer, signal, canvas):
     assert_shows(path, levels=3, canvas=canvas)
 
 
+def test_hdr_colours_do_not_bleed_at_edges(tmp_path):
+    tags = {"colorspace": 9, "color_primaries": 9, "color_trc": 16, "color_range": 1}
+    frame = yuv_frame(media.hdr_signal(SIGNAL**2.4, 16), 9, bits=10)
+    shown = load(write_video(tmp_path / "a.mkv", [frame] * 4, "ffv1", "yuv420p10le", **tags)).frames[0]
+    assert np.array_equal(shown, quadrants(colors=quadrant_colors(shown)))
+
+
 @pytest.mark.parametrize("transfer", [16, 18])
 def test_hdr_highlights_are_rolled_off_rather_than_clipped(tmp_path, transfer):
     nits = np.array([[[203], [400]], [[650], [1000]]])
