@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ ON_GPU = pytest.param(1, "cuda", marks=pytest.mark.gpu)
 
 
 def torchrun(count, *arguments):
+    """Run a script or module as ``count`` ranks that talk only over the loopback interface."""
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count, "--local-addr", "127.0.0.1"]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", *arguments]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
@@ -27,8 +29,19 @@ def torchrun(count, *arguments):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, timeout=300)
 
 
-def errors(run):
+def error_lines(run):
     return [line for line in run.stderr.splitlines() if line.startswith("error: ")]
+
+
+@contextmanager
+def one_thread():
+    """Compute as each rank does, since the number of CPU threads can change the bits."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @given(st.integers(0, 5000), st.integers(1, 9), st.sampled_from([1, 256]))
@@ -41,9 +54,10 @@ def test_shares_cover_everything_once(total, count, multiple):
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "device"), [(2, "cpu"), (3, "cpu"), ON_GPU])
 def test_every_attention_gives_the_same_bits_as_one_process(seven_blocks, omniref, count, device):
-    """564 rows and 4 heads, which three ranks can't share evenly."""
+    """The sequence has 564 rows and the model 4 heads, which three ranks can't share evenly."""
     run = torchrun(count, WORKER, "same_bits", seven_blocks, omniref, device)
-    assert (run.returncode, run.stdout.count("9 cases agree")) == (0, count), run.stderr[-3000:]
+    assert run.returncode == 0, run.stderr[-3000:]
+    assert run.stdout.count("9 cases agree") == count
 
 
 @pytest.mark.slow
@@ -52,20 +66,28 @@ def test_a_dead_rank_stops_the_rest_and_the_run_resumes_to_the_same_clip(model_f
     command = ["generate", "-p", "A fox.", "--model", model_folder, "-o", tmp_path / "a.mp4", "--device", device]
     command += ["-W", 480, "-H", 96, "--video-frames", 22, "--steps", 2]
     run = torchrun(count, WORKER, "die", count - 1, *command)
-    assert (run.returncode != 0, [path.name for path in tmp_path.iterdir()]) == (True, ["a.latents.safetensors"])
-    assert [line[:18] for line in errors(run)] == ["error: rank 1 died"] * (count > 1)
+    assert run.returncode != 0
+    assert [path.name for path in tmp_path.iterdir()] == ["a.latents.safetensors"]
+    if count == 1:  # no rank is left to say anything
+        assert error_lines(run) == []
+    else:
+        [line] = error_lines(run)
+        assert line.startswith("error: rank 1 died")
 
     run = torchrun(count, "-m", "h3q", *command, "--resume")
-    assert (run.returncode, run.stderr.count("wrote "), run.stderr.count("outside the 4-15 s")) == (0, 1, 1), run.stderr
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("wrote ") == 1  # only rank 0 prints lines and notices
+    assert run.stderr.count("outside the 4-15 s") == 1
+
     size = {"width": 480, "height": 96, "video_frames": 22, "steps": 2}
-    h3q.generate("A fox.", tmp_path / "b.mp4", model=model_folder, device=device, **size)
-    torch.set_num_threads(threads)
+    with one_thread():
+        h3q.generate("A fox.", tmp_path / "b.mp4", model=model_folder, device=device, **size)
     assert h3q.compare(tmp_path / "a.mp4", tmp_path / "b.mp4").identical
 
 
 @pytest.mark.slow
 def test_bad_input_is_said_once(tmp_path):
     run = torchrun(2, "-m", "h3q", "generate", "--prompt-file", tmp_path / "absent.txt", "--device", "cpu")
-    assert (run.returncode != 0, ["absent.txt" in line for line in errors(run)]) == (True, [True]), run.stderr
+    assert run.returncode != 0
+    assert len(error_lines(run)) == 1, run.stderr
+    assert "absent.txt" in error_lines(run)[0]

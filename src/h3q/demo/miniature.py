@@ -18,35 +18,48 @@ TEXT_DIM = 32
 
 
 def build_miniature(folder: Path, seed: int = 0, blocks: int = 2) -> None:
+    """Write every component into a folder, with the index that diffusers reads. The caller's random state is kept."""
     tokenizer = _tokenizer()
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore", category=FutureWarning):
         torch.default_generator.manual_seed(seed)
-        models = {
+        models = {  # they draw their weights in this order, so changing it changes them
             "transformer": _transformer(blocks),
             "vae": _video_vae(),
             "audio_vae": _audio_vae(),
             "text_encoder": _text_encoder(tokenizer),
             "transformer_ref": _transformer(blocks),
         }
-    parts = models | {
+    components = models | {
         "tokenizer": tokenizer,
         "processor": make_processor(tokenizer),
         "scheduler": diffusers.MiniMaxH3Scheduler(shift=12.0),
         "audio_scheduler": diffusers.MiniMaxH3Scheduler(shift=3.0),
     }
     index: dict[str, Any] = {"_class_name": "MiniMaxH3ModularPipeline", "_blocks_class_name": "MiniMaxH3Blocks"}
-    for name, part in parts.items():
-        if name == "text_encoder":  # its own save_pretrained draws a progress bar
-            part.config.save_pretrained(folder / name)
-            save_file(part.state_dict(), folder / name / "model.safetensors", {"format": "pt"})
-        else:
-            part.save_pretrained(folder / name)
-        kind = [type(part).__module__.partition(".")[0], type(part).__name__]
-        index[name] = [*kind, {"type_hint": kind, "pretrained_model_name_or_path": str(folder), "subfolder": name}]
+    for name, component in components.items():
+        _save(component, folder / name)
+        index[name] = _index_entry(component, folder, name)
     (folder / "modular_model_index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
+def _save(component: Any, subfolder: Path) -> None:
+    if subfolder.name == "text_encoder":  # its own save_pretrained draws a progress bar
+        component.config.save_pretrained(subfolder)
+        save_file(component.state_dict(), subfolder / "model.safetensors", {"format": "pt"})
+    else:
+        component.save_pretrained(subfolder)
+
+
+def _index_entry(component: Any, folder: Path, name: str) -> list[Any]:
+    """Return what tells diffusers a component's class, and where to load it from."""
+    library = type(component).__module__.partition(".")[0]
+    class_name = type(component).__name__
+    source = {"type_hint": [library, class_name], "pretrained_model_name_or_path": str(folder), "subfolder": name}
+    return [library, class_name, source]
+
+
 def _transformer(blocks: int) -> Any:
+    """Return a transformer in BF16, apart from the layers that the released one keeps in FP32."""
     model = diffusers.MiniMaxH3Transformer3DModel(
         num_attention_heads=4,
         hidden_size=256,
@@ -59,9 +72,11 @@ def _transformer(blocks: int) -> Any:
         time_embed_dim=32,
     )
     for name, weight in model.named_parameters():
-        if weight.ndim == 1 and "norm" in name and name.endswith("weight"):
+        is_norm_weight = weight.ndim == 1 and "norm" in name and name.endswith("weight")
+        if is_norm_weight:  # these start at one, which would hide a norm that isn't applied
             weight.data.normal_(1, 0.1)
-        if not set(name.split(".")) & set(model._keep_in_fp32_modules):
+        stays_fp32 = any(module in model._keep_in_fp32_modules for module in name.split("."))
+        if not stays_fp32:
             weight.data = weight.data.bfloat16()
     return model
 
@@ -94,14 +109,15 @@ def _audio_vae() -> Any:
 
 
 def _tokenizer() -> Any:
-    """One token for each byte."""
+    """Return a tokenizer with one token for each byte, and H3's special ones."""
     special = [*VISION_TOKENS, *SPECIAL_TOKENS]
-    vocabulary = {token: i for i, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>", *special])}
+    tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", *special]
+    vocabulary = {token: i for i, token in enumerate(tokens)}
     return transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[], extra_special_tokens=special)
 
 
 def _text_encoder(tokenizer: Any) -> Any:
-    start, end, image, video = tokenizer.convert_tokens_to_ids(list(VISION_TOKENS))
+    start_id, end_id, image_id, video_id = tokenizer.convert_tokens_to_ids(list(VISION_TOKENS))
     config = transformers.Qwen3VLConfig(
         text_config={
             "vocab_size": len(tokenizer),
@@ -123,10 +139,10 @@ def _text_encoder(tokenizer: Any) -> Any:
             "num_position_embeddings": 64,
             "deepstack_visual_indexes": [0],
         },
-        vision_start_token_id=start,
-        vision_end_token_id=end,
-        image_token_id=image,
-        video_token_id=video,
+        vision_start_token_id=start_id,
+        vision_end_token_id=end_id,
+        image_token_id=image_id,
+        video_token_id=video_id,
         tie_word_embeddings=False,
     )
     return transformers.Qwen3VLForConditionalGeneration(config).bfloat16()

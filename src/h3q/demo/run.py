@@ -1,48 +1,75 @@
 """Build a miniature H3, quantize and validate it, generate a clip, and generate it again unfused and in chunks."""
 
 import tempfile
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from h3q.console import ConsoleReporter
 from h3q.demo.miniature import build_miniature
 from h3q.errors import H3QError
+from h3q.pipeline.events import Clip
 from h3q.pipeline.pipeline import generate
 from h3q.quantization.convert import quantize
+from h3q.sampling.latents import Latents
 from h3q.validation.run import validate
 
-_MARK = ".h3q-demo"
-_PRODUCTS = ("model", "h3_int8_convrot.safetensors", "receipt.json", "demo.mp4")
+_MARKER = ".h3q-demo"  # says that a folder's outputs are an earlier demo's, and may be replaced
+_MODEL = "model"
+_CHECKPOINT = "h3_int8_convrot.safetensors"
+_RECEIPT = "receipt.json"
+_CLIP = "demo.mp4"
+
+_PROMPT = "A kettle whistles on a stove."
+# Each choice that must change no bit, and the options that make it the other way.
+_SAME_BITS: dict[str, dict[str, Any]] = {"fusing": {"fuse": False}, "chunking": {"attn_chunk_budget": 1e-6}}
 
 
 def run_demo(out: Path) -> list[str]:
-    """Returns the lines of the verdict."""
-    model, checkpoint, receipt, clip = (out / name for name in _PRODUCTS)
-    if not (out / _MARK).exists() and (taken := [name for name in _PRODUCTS if (out / name).exists()]):
-        raise H3QError(f"{out / taken[0]} exists and is not from an earlier demo. Choose another --out.")
+    """Run the demo in a folder, and return the lines of its verdict."""
+    _claim_folder(out)
+    with ConsoleReporter().stage(f"building a miniature H3 in {out / _MODEL}"):
+        build_miniature(out / _MODEL)
+    verdict = [_quantize_and_validate(out)]
+
+    clip = out / _CLIP
+    latents = _generate(out, clip)
+    values = latents.video.numel() + latents.audio.numel()
+    with tempfile.TemporaryDirectory() as scratch:
+        for choice, options in _SAME_BITS.items():
+            again = _generate(out, Path(scratch) / "again.mp4", progress=False, **options)
+            if not (torch.equal(again.video, latents.video) and torch.equal(again.audio, latents.audio)):
+                raise H3QError(f"{choice} changed the bits of {clip}, which is a fault in h3q. Please report it.")
+            verdict.append(f"{choice} left the bits unchanged: all {values:,} latent values are identical")
+    verdict.append(f"{clip} is ready. The weights are random, so it shows and sounds like noise.")
+    return verdict
+
+
+def _claim_folder(out: Path) -> None:
+    """Mark a folder as the demo's, unless the demo would replace something else in it."""
+    if not (out / _MARKER).exists():
+        for name in (_MODEL, _CHECKPOINT, _RECEIPT, _CLIP):
+            if (out / name).exists():
+                raise H3QError(f"{out / name} exists and is not from an earlier demo. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
-    (out / _MARK).touch()
-    with ConsoleReporter().stage(f"building a miniature H3 in {model}"):
-        build_miniature(model)
-    quantize(model / "transformer", checkpoint, force=True)
-    validation = validate(checkpoint, src=model / "transformer", execute=True, receipt=receipt, force=True)
+    (out / _MARKER).touch()
+
+
+def _quantize_and_validate(out: Path) -> str:
+    """Write the INT8 checkpoint and its receipt, and return a line on the validation."""
+    source = out / _MODEL / "transformer"
+    checkpoint = out / _CHECKPOINT
+    receipt = out / _RECEIPT
+    quantize(source, checkpoint, force=True)
+    validation = validate(checkpoint, src=source, execute=True, receipt=receipt, force=True)
     if not validation.passed:
         raise H3QError(f"{checkpoint} failed validation, which is a fault in h3q. Please report it with {receipt}.")
+    return f"validation {validation.lines()[-1]}; see {receipt}"
 
-    prompt = "A kettle whistles on a stove."
-    run = partial(generate, prompt, model=model, diffusion_model=checkpoint, width=160, height=96, steps=4, force=True)
-    fused = run(clip).latents
-    with tempfile.TemporaryDirectory() as scratch:
-        again = partial(run, Path(scratch) / "again.mp4", progress=False)
-        others = {"fusing": again(fuse=False).latents, "chunking": again(attn_chunk_budget=1e-6).latents}
-    for name, other in others.items():
-        if not (torch.equal(other.video, fused.video) and torch.equal(other.audio, fused.audio)):
-            raise H3QError(f"{name} changed the bits of {clip}, which is a fault in h3q. Please report it.")
-    values = fused.video.numel() + fused.audio.numel()
-    return [
-        f"validation {validation.lines()[-1]}; see {receipt}",
-        *(f"{name} left the bits unchanged: all {values:,} latent values are identical" for name in others),
-        f"{clip} is ready. The weights are random, so it shows and sounds like noise.",
-    ]
+
+def _generate(out: Path, path: Path, **options: Any) -> Latents:
+    """Write a small clip from the INT8 checkpoint, and return its latents."""
+    files = {"model": out / _MODEL, "diffusion_model": out / _CHECKPOINT}
+    clip: Clip = generate(_PROMPT, path, width=160, height=96, steps=4, force=True, **files, **options)
+    return clip.latents

@@ -28,6 +28,11 @@ class Signal:
     audio: Tensor  # [channels, samples]; empty if there is none
     sample_rate: int
 
+    @property
+    def kind(self) -> str:
+        """What the file holds, in words."""
+        return "latents" if self.is_latents else "a clip"
+
 
 def read_signal(path: Path) -> Signal:
     """Open a video file or saved latents, with no resizing or resampling."""
@@ -39,7 +44,8 @@ def read_signal(path: Path) -> Signal:
 
 def _read_latents(path: Path) -> Signal:
     latents = load_latents(path)[0]
-    if not (latents.video.isfinite().all() and latents.audio.isfinite().all() and latents.video.numel()):
+    is_finite = latents.video.isfinite().all() and latents.audio.isfinite().all()
+    if not is_finite or latents.video.numel() == 0:
         raise H3QError(f"{path} is empty, or holds NaN or infinity. Generate it again.")
     return Signal(
         path,
@@ -52,6 +58,7 @@ def _read_latents(path: Path) -> Signal:
 
 
 def _read_frames(path: Path) -> Iterator[Tensor]:
+    """Yield a file's frames as RGB values from 0 to 255."""
     with opened(path) as container:
         track = main_track(video_tracks(container))
         if track is None:

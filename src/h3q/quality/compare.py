@@ -66,6 +66,7 @@ class _VideoScores:
     examples: dict[str, FramePair] = field(default_factory=dict)
 
     def add(self, pair: FramePair, peak: float) -> None:
+        """Score the next frame."""
         is_equal = torch.equal(pair.a, pair.b)
         psnr = metrics.psnr(pair.a, pair.b, peak)
         self.psnrs.append(psnr)
@@ -91,9 +92,8 @@ def compare(a: PathLike, b: PathLike, *, picture: PathLike | None = None, force:
         _check_image_path(image_path, paths, force)
     first, second = map(read_signal, paths)
     if first.is_latents != second.is_latents:
-        kinds = ["latents" if signal.is_latents else "a clip" for signal in (first, second)]
         raise H3QError(
-            f"{first.path} is {kinds[0]} and {second.path} is {kinds[1]}. `h3q decode` makes a clip from latents."
+            f"{first.path} is {first.kind} and {second.path} is {second.kind}. `h3q decode` makes a clip from latents."
         )
     first_audio, second_audio = _audio_of_equal_length(first, second)
     video = _score_video(first, second)
@@ -117,6 +117,7 @@ def _check_image_path(path: Path, inputs: list[Path], force: bool) -> None:
 
 
 def _score_video(first: Signal, second: Signal) -> _VideoScores:
+    """Score each pair of frames, and refuse clips of different sizes or lengths."""
     scores = _VideoScores()
     for number, (a, b) in enumerate(zip_longest(first.frames, second.frames)):
         if a is None or b is None:
@@ -134,8 +135,11 @@ def _audio_of_equal_length(first: Signal, second: Signal) -> tuple[Tensor, Tenso
     if _audio_format(first) != _audio_format(second):
         raise _mismatch(first, second, f"sound: {_audio_format(first)} and {_audio_format(second)}")
     length = max(first.audio.shape[1], second.audio.shape[1])
-    a, b = (F.pad(signal.audio, (0, length - signal.audio.shape[1])) for signal in (first, second))
-    return a, b
+    return _padded(first.audio, length), _padded(second.audio, length)
+
+
+def _padded(audio: Tensor, length: int) -> Tensor:
+    return F.pad(audio, (0, length - audio.shape[1]))
 
 
 def _audio_format(signal: Signal) -> str:
@@ -149,6 +153,7 @@ def _audio_snr(a: Tensor, b: Tensor) -> float | None:
 
 
 def _snr_by_frame(a: Tensor, b: Tensor, frames: int) -> list[float]:
+    """Return the SNR of the audio that plays during each frame."""
     if not a.numel():
         return []
     chunks = zip(a.tensor_split(frames, dim=1), b.tensor_split(frames, dim=1), strict=True)

@@ -9,6 +9,8 @@ from typing import Protocol, TypeVar
 import torch
 
 _MOST_THREADS = 6
+_ITEMS_AHEAD_PER_THREAD = 2
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -27,17 +29,17 @@ def threaded_map() -> Iterator[Map]:
     # A piece that fits one core's cache goes faster on that core than split over several.
     pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
 
-    def ordered(function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
+    def ordered_map(function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
         waiting: deque[Future[Result]] = deque()
         for item in items:
             waiting.append(pool.submit(function, item))
-            if len(waiting) > 2 * threads:
+            if len(waiting) > _ITEMS_AHEAD_PER_THREAD * threads:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
 
     try:
-        yield ordered
+        yield ordered_map
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(torch_threads)
+        torch.set_num_threads(torch_threads)  # the workers' setting may have reached the whole process
