@@ -16,6 +16,7 @@ from h3q.pipeline import denoise
 from h3q.quality.check import shortcuts
 from h3q.quality.check.report import CheckReport
 from support.helpers import edited, error
+from support.mock_hub import files_in, serving_hub
 from support.runs import write_lora
 
 PROMPT = "A fox."
@@ -169,6 +170,15 @@ def test_without_a_model_nothing_is_downloaded(cli, empty_cache):
     status, out, _ = cli("check", "--device", "cpu")
     assert status == 0
     assert "Give --diffusion-model" in out
+
+
+def test_a_hub_id_is_downloaded_without_its_vaes(model_folder, tmp_path, monkeypatch):
+    with serving_hub(tmp_path / "cache", monkeypatch) as hub:
+        hub.publish("owner/check", "a" * 40, files_in(model_folder))
+        report = h3q.check(model="owner/check", steps=1, device="cpu", **SIZE)
+    assert report.passed
+    weights = {name.partition("/")[0] for name, _, _ in hub.sent if name.endswith(".safetensors")}
+    assert weights == {"transformer", "text_encoder"}
 
 
 @pytest.mark.parametrize("fault", [0, 0.1, torch.nan])
