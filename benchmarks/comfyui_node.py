@@ -1,8 +1,9 @@
-"""ComfyUI's own real-width INT8 blocks with and without the h3q node, beside what ``h3q bench`` shows.
+"""Time ComfyUI's own real-width INT8 blocks with and without the h3q node, beside the blocks of ``h3q bench``.
 
 cd ComfyUI; python PATH/TO/benchmarks/comfyui_node.py
 
-A block's time is a forward with four of them, less one with none, divided by four.
+It prints the share of ``h3q bench``'s gain over comfy-kitchen that the node keeps. A block's time in ComfyUI is that of
+a forward with several blocks, less that of one with none, divided by their number.
 """
 
 import sys
@@ -12,50 +13,112 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from full_size import PRUNED, write_transformer
+from safetensors.torch import save_file
 
+from h3q.arithmetic import relative_error
 from h3q.bench import peers
 from h3q.bench.suites import our_block
 from h3q.bench.timing import race
 from h3q.bench.workload import Workload
-from h3q.comfyui.nodes import H3QModel
+from h3q.checkpoint.architecture import BLOCK_LINEAR
+from h3q.checkpoint.synthetic import random_checkpoint
+from h3q.config import DEFAULT_BUDGET
+from h3q.formats import codec
+from h3q.formats.layout import MARKER, format_to_write
+from h3q.loading.stand_ins import PRUNED
 from h3q.models.dit.execution import ExecutionConfig
 
-BLOCKS, FRAMES, TEXT, AUDIO = 4, 32, 84, 180  # 32,700 tokens
+TEXT_TOKENS = 84
+VIDEO_SHAPE = (1, 24, 32, 48, 84)  # 32,256 tokens
+AUDIO_SHAPE = (1, 32, 2, 180)  # 360 tokens
+TOKENS = 32_700
+BLOCKS = 8
+ROUNDS = 5
+KINDS = ("exact", "int8")
+
+
+def write_model(path, device):
+    """Write a pruned INT8 transformer whose only block has the weights of ``h3q bench``'s."""
+    tensors = {}
+    for name, stored in random_checkpoint(replace(PRUNED, num_layers=1)).tensors.items():
+        tensor = stored.load(device)
+        layer = name.removesuffix(".weight")
+        if not BLOCK_LINEAR.fullmatch(layer):
+            tensors[name] = tensor.cpu()
+            continue
+        fmt = format_to_write("int8", layer, tensor.shape[1])
+        tensors[f"{layer}.{MARKER}"] = torch.tensor(list(fmt.marker()), dtype=torch.uint8)
+        for suffix, encoded in codec.encode(tensor, fmt).items():
+            tensors[f"{layer}.{suffix}"] = encoded.cpu()
+    save_file(tensors, path)
+
+
+def comfyui_forwards(path, work):
+    """Return ComfyUI's forward with no blocks, with its own, and with the node's for each kind of attention."""
+    sys.path.insert(0, str(Path.cwd()))
+    import comfy.model_management
+    import comfy.sd
+    from comfy.ldm.minimax.model import PackedLayout
+
+    from h3q.comfyui.patch import patch_model
+
+    plain = comfy.sd.load_diffusion_model(str(path))
+    comfy.model_management.load_models_gpu([plain], force_full_load=True)
+    model = plain.model.diffusion_model
+    block = model.blocks[0]
+    latents = [work.normal(*VIDEO_SHAPE), work.normal(*AUDIO_SHAPE)]
+    text = work.normal(1, TEXT_TOKENS, PRUNED.hidden_size)
+    timestep = torch.tensor([500.0], device=work.device)
+    payload = {"layout": PackedLayout(TEXT_TOKENS, *VIDEO_SHAPE[2:], AUDIO_SHAPE[-1])}  # as the sampler passes it
+
+    def forward(patcher, blocks):
+        model.blocks = torch.nn.ModuleList([block] * blocks)
+        options = patcher.model_options["transformer_options"] | {"wrappers": patcher.wrappers}
+        video, _ = model(latents, timestep, text, options, minimax_payload=payload)
+        return video
+
+    forwards = {"no blocks": partial(forward, plain, 0), "ComfyUI": partial(forward, plain, BLOCKS)}
+    for kind in KINDS:
+        patched, notes = patch_model(plain, kind, DEFAULT_BUDGET)
+        if patched is plain:
+            sys.exit("\n".join(notes.lines))
+        forwards[f"node {kind}"] = partial(forward, patched, BLOCKS)
+    return forwards
+
+
+def bench_blocks(work):
+    """Return comfy-kitchen's block and h3q's for each kind of attention, as ``h3q bench`` runs them."""
+    weights = work.block_weights("int8")
+    x = work.normal(work.tokens, PRUNED.hidden_size)
+    blocks = {"kitchen": partial(peers.kitchen_block(work, weights), x)}
+    for kind in KINDS:
+        blocks[f"bench {kind}"] = partial(our_block(work, weights, ExecutionConfig(attention=kind)), x)
+    return blocks
 
 
 @torch.inference_mode()
 def main(path):
-    sys.path.insert(0, str(Path.cwd()))
-    import comfy.model_management
-    import comfy.sd
+    work = Workload(PRUNED, TOKENS, torch.device("cuda", 0), ROUNDS)
+    write_model(path, work.device)
+    forwards = comfyui_forwards(path, work)
+    results = race(forwards | bench_blocks(work), work.device, work.rounds)
 
-    write_transformer(path, replace(PRUNED, num_layers=BLOCKS))
-    plain, device = comfy.sd.load_diffusion_model(str(path)), torch.device("cuda", 0)
-    comfy.model_management.load_models_gpu([plain], force_full_load=True)
-    work, empty = Workload(PRUNED, 32_700, device, 3), plain.clone()
-    for i in range(BLOCKS):
-        empty.set_model_patch_replace(lambda given, original: given, "dit", "double_block", i)
-    latents, text = [work.normal(1, 24, FRAMES, 48, 84), work.normal(1, 32, 2, AUDIO)], work.normal(1, TEXT, 5376)
+    def block_ms(name):
+        if name in forwards:
+            return (results[name].ms - results["no blocks"].ms) / BLOCKS
+        return results[name].ms
 
-    def forward(patcher):
-        options = patcher.model_options["transformer_options"] | {"wrappers": patcher.wrappers}
-        return plain.model.diffusion_model(latents, torch.tensor([500.0], device=device), text, options)
-
-    weights, x = work.block_weights("int8"), work.normal(work.tokens, PRUNED.hidden_size)
-    contenders = {"none": partial(forward, empty), "ComfyUI": partial(forward, plain)}
-    contenders["kitchen"] = partial(peers.kitchen_block(work, weights), x)
-    for kind in ("exact", "int8"):
-        contenders[f"node {kind}"] = partial(forward, H3QModel().patch(plain, kind, 2.0)[0])
-        contenders[kind] = partial(our_block(work, weights, ExecutionConfig(attention=kind)), x)
-    ms = {name: result.ms for name, result in race(contenders, device, work.rounds).items()}
-    theirs, expected = (ms["ComfyUI"] - ms["none"]) / BLOCKS, forward(plain)[0].float()
-    for kind in ("exact", "int8"):
-        ours, video = (ms[f"node {kind}"] - ms["none"]) / BLOCKS, contenders[f"node {kind}"]()[0]
+    kitchen = block_ms("kitchen")
+    print(f"One block of {TOKENS:,} tokens on {torch.cuda.get_device_name(work.device)}")
+    print(f"ComfyUI {block_ms('ComfyUI'):.1f} ms; kitchen in h3q bench {kitchen:.1f} ms")
+    expected = forwards["ComfyUI"]().float()
+    for kind in KINDS:
+        node = block_ms(f"node {kind}")
+        bench = block_ms(f"bench {kind}")
+        difference = relative_error(forwards[f"node {kind}"]().float(), expected)
         print(
-            f"{kind} attention: ComfyUI {theirs:.1f} ms, with the node {ours:.1f}; in bench {ms['kitchen']:.1f} and "
-            f"{ms[kind]:.1f}; {(theirs - ours) / (ms['kitchen'] - ms[kind]):.0%} of the gain; "
-            f"outputs differ by {(video - expected).norm() / expected.norm():.1%}"
+            f"{kind} attention: the node {node:.1f} ms; h3q bench {bench:.1f} ms; the node keeps "
+            f"{(kitchen - node) / (kitchen - bench):.0%} of the gain over kitchen; outputs differ by {difference:.1%}"
         )
 
 

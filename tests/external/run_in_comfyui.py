@@ -1,4 +1,7 @@
-"""Run by ComfyUI's Python, in its folder: load checkpoints as its loader node does, and save one prediction of each."""
+"""Load checkpoints as ComfyUI's loader node does, and save one prediction of each.
+
+Run it with ComfyUI's Python, in ComfyUI's folder: run_in_comfyui.py INPUTS OUTPUT CHECKPOINT...
+"""
 
 import sys
 from pathlib import Path
@@ -12,13 +15,17 @@ import comfy.cli_args
 comfy.cli_args.args.cpu = True
 import comfy.sd  # noqa: E402
 
-inputs, output, *checkpoints = sys.argv[1:]
-io, results = load_file(inputs), {}
+inputs_path, output_path, *checkpoints = sys.argv[1:]
+inputs = load_file(inputs_path)
+latents = [inputs["in.video"], inputs["in.audio"]]
+timestep = 1000 * inputs["in.t2va.sigma"][None]
+
+results = {}
 for path in checkpoints:
-    model = comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.float32}).model.diffusion_model
+    patcher = comfy.sd.load_diffusion_model(path, model_options={"dtype": torch.float32})
     with torch.no_grad():
-        video, audio = model([io["in.video"], io["in.audio"]], 1000 * io["in.t2va.sigma"][None], io["in.text"])
-    results |= {
-        f"out.{Path(path).stem}.t2va.f32.{name}": t.contiguous() for name, t in (("video", video), ("audio", audio))
-    }
-save_file(results, output)
+        video, audio = patcher.model.diffusion_model(latents, timestep, inputs["in.text"])
+    prefix = f"out.{Path(path).stem}.t2va.f32"
+    results[f"{prefix}.video"] = video.contiguous()
+    results[f"{prefix}.audio"] = audio.contiguous()
+save_file(results, output_path)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import h3q
 from support.helpers import COMFY_PYTHON, COMFY_ROOT, DATA, golden_error
 
-pytestmark = pytest.mark.skipif(not COMFY_ROOT, reason="set H3Q_COMFY_ROOT to run this")
+pytestmark = [pytest.mark.needs("H3Q_COMFY_ROOT"), pytest.mark.slow]
 FORMATS = ["int8", "fp8", "nvfp4", "w4a8"]
 
 
@@ -20,7 +20,8 @@ def test_comfyui_loads_and_runs_every_format_as_we_do(native_file, tmp_path):
         for format in FORMATS
         for prune in (False, True)
     ]
-    script, output = Path(__file__).with_name("run_in_comfyui.py"), tmp_path / "results"
+    script = Path(__file__).with_name("run_in_comfyui.py")
+    output = tmp_path / "results"
     subprocess.run([COMFY_PYTHON, script, DATA / "h3_tiny_io.safetensors", output, *paths], cwd=COMFY_ROOT, check=True)
     for path in paths:
         model = h3q.load_transformer(path, device="cpu", dtype=torch.float32)
@@ -40,4 +41,8 @@ def test_omniref_loads_or_comfyui_is_called_too_old(tmp_path):
     path = h3q.quantize(DATA / "h3_tiny_omniref.safetensors", tmp_path / "omniref.safetensors")
     errors = h3q.validate(path, comfy_root=COMFY_ROOT, comfy_python=COMFY_PYTHON).errors
     knows_banks = "pdd_steps" in (Path(COMFY_ROOT) / "comfy" / "model_detection.py").read_text()
-    assert ["too old" in error for error in errors] == ([] if knows_banks else [True])
+    if knows_banks:
+        assert errors == []
+    else:
+        assert len(errors) == 1
+        assert "too old" in errors[0]

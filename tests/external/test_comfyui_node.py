@@ -1,163 +1,291 @@
-"""The nodes, in a real ComfyUI's server on loopback. Set H3Q_COMFY_ROOT, and H3Q_COMFY_PYTHON if needed."""
+"""The nodes, in a real ComfyUI's server. Set H3Q_COMFY_ROOT, and H3Q_COMFY_PYTHON if it needs another Python.
 
-import json
+H3Q_COMFY_NODES adds a folder that holds ComfyUI-GGUF, ComfyUI-KJNodes and ComfyUI-Spectrum-MiniMax-H3.
+"""
+
+import os
 import shutil
-import socket
-import subprocess
-import sys
 import time
-import urllib.request
-from itertools import count
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.helpers import COMFY_PYTHON, COMFY_ROOT, edited, error
+from support.comfyui_server import serving
+from support.helpers import edited, error
+
+pytestmark = [pytest.mark.needs("H3Q_COMFY_ROOT"), pytest.mark.slow]
+needs_other_nodes = pytest.mark.needs("H3Q_COMFY_NODES")
 
 REPOSITORY = Path(__file__).parents[2]
-MODES = {
-    "cpu": ["--cpu", "--fp32-unet"],
-    "cuda": [],  # ComfyUI's dynamic offloading
-    "cuda_novram": ["--novram", "--disable-dynamic-vram"],
-}
+STEPS = 2
+BLOCKS = 5  # in the BF16 model; the others have two
+MODES = [
+    pytest.param(["--cpu", "--fp32-unet"], id="cpu"),
+    pytest.param([], id="cuda", marks=pytest.mark.gpu),  # with ComfyUI's dynamic offloading
+    pytest.param(["--novram", "--disable-dynamic-vram"], id="cuda_novram", marks=pytest.mark.gpu),
+]
 
 
-def test_a_clone_offers_the_nodes_without_importing_diffusers():
-    script = (
-        "import runpy, sys; print(*runpy.run_path(sys.argv[1])['NODE_DISPLAY_NAME_MAPPINGS'].values(), *sys.modules)"
-    )
-    run = subprocess.run([sys.executable, "-c", script, REPOSITORY / "__init__.py"], capture_output=True, text=True)
-    assert run.stdout.startswith("h3q h3q validate "), run.stderr
-    assert not {"diffusers", "transformers", "comfy"} & set(run.stdout.split())
+def node(attention="auto", budget=2, **inputs):
+    return "H3Q", {"attention": attention, "attn_chunk_budget": budget, **inputs}
 
 
-class Server:
-    def __init__(self, port, folder, on_gpu):
-        self.url, self.folder, self.on_gpu, self.names = f"http://127.0.0.1:{port}", folder, on_gpu, count()
-
-    def ask(self, path, body=None):
-        request = urllib.request.Request(self.url + path, body if body is None else json.dumps(body).encode())
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as answer:
-            return json.loads(answer.read() or "null")
-
-    def post(self, nodes):
-        prompt = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
-        return self.ask("/prompt", {"prompt": prompt})["prompt_id"]
-
-    def wait(self, job):
-        for _ in range(2400):
-            if done := self.ask(f"/history/{job}"):
-                return done[job]
-            time.sleep(0.05)
-        pytest.fail("the workflow didn't finish")
-
-    def start(self, *patches, model="int8", extras="", steps=3):
-        nodes = {"0": ("UNETLoader", {"unet_name": f"{model}.safetensors", "weight_dtype": "default"})}
-        for i, (kind, inputs) in enumerate(patches):
-            nodes[str(i + 1)] = kind, inputs | {"model": [str(i), 0]}
-        sampler = {
-            "model": [str(len(patches)), 0],
-            "positive": ["in", 0],
-            "negative": ["in", 0],
-            "latent_image": ["in", 1],
-        }
-        sampler |= {"seed": 1, "steps": steps, "cfg": 1, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
-        path = str(self.folder / f"{next(self.names)}.safetensors")
-        nodes |= {"in": ("TestInputs", {"extras": extras}), "sampler": ("KSampler", sampler)}
-        return self.post(nodes | {"out": ("TestSave", {"latent": ["sampler", 0], "path": path})}), path
-
-    def sample(self, *patches, **options):
-        """The latents, or the message of the node that failed."""
-        job, path = self.start(*patches, **options)
-        failure = dict(self.wait(job)["status"]["messages"]).get("execution_error")
-        return failure["exception_message"] if failure else load_file(path)["all"]
+def lora(name="lora"):
+    return "LoraLoaderModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 1}
 
 
-def node(attention="as trained", budget=2):
-    return "H3Q", {"attention": attention, "attn_chunk_budget": budget}
+def bypass(name="lora"):
+    return "LoraLoaderBypassModelOnly", {"lora_name": f"{name}.safetensors", "strength_model": 0.75}
 
 
-def lora(kind="LoraLoaderModelOnly"):
-    return kind, {"lora_name": "lora.safetensors", "strength_model": 1}
+def neighbour(name):
+    """Return a stand-in from comfyui_test_nodes.py."""
+    return "TestNeighbour", {"name": name}
 
 
-def allowed(comfy, result, *patches, extras="", **options):
-    """BF16's rounding on the GPU. In FP32, twice what a last bit in the text does to ComfyUI's own ``result``.
+def add_blocks(tensors):
+    """Deepen a model, so that Sol-Attn has sparse blocks."""
+    for name in [name for name in tensors if name.startswith("blocks.0.")]:
+        for index in range(2, BLOCKS):
+            tensors[name.replace("0", str(index), 1)] = tensors[name].roll(index, 0)
 
-    That bit flips some INT8 activations' codes, and the flips spread.
-    """
-    if comfy.on_gpu:
-        return 2e-2
-    return max(1e-5, 2 * error(comfy.sample(*patches, extras=f"{extras} nudged", **options), result))
+
+def write_adapters(folder):
+    """Write a LoRA and a LoKr for two layers."""
+    generator = torch.Generator().manual_seed(0)
+    lora_tensors = {}
+    lokr_tensors = {}
+    for layer, outputs in (("0.attn.qkv_proj", 1536), ("1.mlp.fc1", 1024)):
+        prefix = f"diffusion_model.blocks.{layer}"
+        lora_tensors[f"{prefix}.lora_A.weight"] = torch.randn(4, 256, generator=generator) / 4
+        lora_tensors[f"{prefix}.lora_B.weight"] = torch.randn(outputs, 4, generator=generator) / 8
+        lora_tensors[f"{prefix}.alpha"] = torch.tensor(8.0)
+        lokr_tensors[f"{prefix}.lokr_w1"] = torch.randn(16, 16, generator=generator) / 2
+        lokr_tensors[f"{prefix}.lokr_w2"] = torch.randn(outputs // 16, 16, generator=generator) / 4
+    save_file(lora_tensors, folder / "lora.safetensors")
+    save_file(lokr_tensors, folder / "lokr.safetensors")
+
+
+def write_gguf(source, path):
+    """Write a transformer with Q8_0 matrices in its blocks, under an architecture that ComfyUI-GGUF knows."""
+    kind = gguf.GGMLQuantizationType.Q8_0
+    writer = gguf.GGUFWriter(path, "wan")
+    for name, tensor in load_file(source).items():
+        values = tensor.float().numpy()
+        if name.startswith("blocks.") and values.ndim == 2 and values.shape[1] % 32 == 0:
+            writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 @pytest.fixture(scope="module", params=MODES)
-def comfy(request, tmp_path_factory):
-    if not COMFY_ROOT or ("cuda" in request.param and not torch.cuda.is_available()):
-        pytest.skip("needs a CUDA GPU" if COMFY_ROOT else "set H3Q_COMFY_ROOT to run this")
+def comfy(request, tmp_path_factory, quantized, native_file):
     folder = tmp_path_factory.mktemp("comfyui")
-    for name in ("custom_nodes", "models/diffusion_models", "models/loras", "user", "web"):
-        (folder / name).mkdir(parents=True)
-    (folder / "custom_nodes" / "h3q").symlink_to(REPOSITORY)
-    shutil.copy(Path(__file__).with_name("comfyui_test_nodes.py"), folder / "custom_nodes")
-    files = {name: request.getfixturevalue("quantized")(name) for name in ("fp8", "nvfp4", "w4a8")}
-    files |= {"int8": request.getfixturevalue("seven_blocks"), "bf16": request.getfixturevalue("native_file")}
-    for name, path in files.items():
-        (folder / "models" / "diffusion_models" / f"{name}.safetensors").symlink_to(path)
-    damaged = folder / "models" / "diffusion_models" / "damaged.safetensors"
-    edited(files["int8"], damaged, lambda tensors: tensors.pop("blocks.1.mlp.fc1.weight_scale"))
-    factors, generator = {}, torch.Generator().manual_seed(0)
-    for layer, outputs in (("0.attn.qkv_proj", 1536), ("1.mlp.fc1", 1024)):
-        for half, shape in (("A", (4, 256)), ("B", (outputs, 4))):
-            factors[f"diffusion_model.blocks.{layer}.lora_{half}.weight"] = torch.randn(shape, generator=generator) / 4
-    save_file(factors, folder / "models" / "loras" / "lora.safetensors")
+    custom_nodes = folder / "custom_nodes"
+    models = folder / "models" / "diffusion_models"
+    loras = folder / "models" / "loras"
+    for path in (custom_nodes, models, loras, folder / "user", folder / "web"):
+        path.mkdir(parents=True)
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [COMFY_PYTHON, "main.py", "--listen", "127.0.0.1", "--port", port, "--disable-api-nodes"]
-    command += MODES[request.param]
-    command += ["--base-directory", folder, "--front-end-root", folder / "web", "--database-url", "sqlite:///:memory:"]
-    server, log = Server(port, folder, "cuda" in request.param), folder / "log"
-    with (
-        log.open("w") as file,
-        subprocess.Popen(map(str, command), cwd=COMFY_ROOT, stdout=file, stderr=file) as process,
-    ):
-        try:
-            while "To see the GUI" not in log.read_text():
-                assert process.poll() is None, log.read_text()
-                time.sleep(0.2)
-            yield server
-        finally:
-            process.kill()
+    (custom_nodes / "h3q").symlink_to(REPOSITORY)
+    shutil.copy(Path(__file__).with_name("comfyui_test_nodes.py"), custom_nodes)
+    if os.environ.get("H3Q_COMFY_NODES"):
+        for package in Path(os.environ["H3Q_COMFY_NODES"]).iterdir():
+            (custom_nodes / package.name).symlink_to(package)
+
+    for name in ("int8", "fp8", "nvfp4", "w4a8"):
+        (models / f"{name}.safetensors").symlink_to(quantized(name))
+    (models / "source.safetensors").symlink_to(native_file)
+    edited(native_file, models / "bf16.safetensors", add_blocks)
+    edited(
+        quantized("int8"), models / "damaged.safetensors", lambda tensors: tensors.pop("blocks.1.mlp.fc1.weight_scale")
+    )
+    save_file({"control_proj_in.weight": torch.ones(4, 4)}, models / "controlnet.safetensors")
+    write_gguf(native_file, models / "model.gguf")
+    write_adapters(loras)
+    with serving(folder, request.param) as server:
+        yield server
 
 
-@pytest.mark.parametrize("model", ["int8", "bf16", "fp8", "nvfp4", "w4a8"])
-def test_it_agrees_with_the_unpatched_model_with_and_without_a_lora(comfy, model):
-    plain, adapted = comfy.sample(model=model), comfy.sample(lora(), model=model)
-    ours, limit = comfy.sample(node(), model=model), allowed(comfy, adapted, lora(), model=model)
-    assert 0 < error(ours, plain) < allowed(comfy, plain, model=model) < error(adapted, plain) / 2
-    assert error(comfy.sample(lora(), node(), model=model), adapted) < limit
-    assert error(comfy.sample(node(), lora(), model=model), adapted) < limit
-    assert torch.equal(comfy.sample(node(budget=1e-6), model=model), ours)
+def expectation(comfy, *patches, extras="", **options):
+    """Return ComfyUI's own latents, and the error that rounding allows.
+
+    On a GPU that is BF16's. In FP32 it is twice what a last bit in the text does to ComfyUI's own result: that bit
+    flips some INT8 activations' codes, and the flips spread.
+    """
+    expected = comfy.sample(*patches, extras=extras, **options).latents
+    if comfy.on_gpu:
+        return expected, 2e-2
+    nudged = comfy.sample(*patches, extras=f"{extras} nudged", **options).latents
+    return expected, max(1e-5, 2 * error(nudged, expected))
+
+
+def in_either_order(comfy, patch, h3q_node=None, **options):
+    """Sample with a node before h3q's and after it, check that the order changes nothing, and return one sample."""
+    h3q_node = h3q_node or node()
+    before = comfy.sample(patch, h3q_node, **options)
+    after = comfy.sample(h3q_node, patch, **options)
+    assert torch.equal(before.latents, after.latents)
+    assert before.notes == after.notes
+    return before
+
+
+def check_keeps_effect(comfy, patch, rounding=0, **options):
+    """Check that a node changes the latents with h3q as it does without, and return the sample.
+
+    ``rounding`` is the share of that change by which h3q's way of making it may differ.
+    """
+    expected, limit = expectation(comfy, patch, **options)
+    effect = error(comfy.sample(**options).latents, expected)
+    assert effect > 2 * limit
+    sample = in_either_order(comfy, patch, **options)
+    assert error(sample.latents, expected) < limit + rounding * effect
+    return sample
+
+
+@pytest.mark.parametrize(
+    "model", ["int8", "bf16", "fp8", "nvfp4", "w4a8", pytest.param("gguf", marks=needs_other_nodes)]
+)
+def test_it_agrees_with_comfyui_with_and_without_a_lora(comfy, model):
+    expected, limit = expectation(comfy, model=model)
+    ours = comfy.sample(node(), model=model)
+    assert 0 < error(ours.latents, expected) < limit
+    assert ours.comfyui_blocks == 0
+    assert "multiplies some layers" not in ours.notes
+    assert torch.equal(comfy.sample(node(budget=1e-6), model=model).latents, ours.latents)
+    check_keeps_effect(comfy, lora(), model=model)
 
 
 def test_masks_and_keyframes(comfy):
-    plain = comfy.sample(extras="mask keyframe")
-    assert error(comfy.sample(node(), extras="mask keyframe"), plain) < allowed(comfy, plain, extras="mask keyframe")
+    expected, limit = expectation(comfy, extras="mask keyframe")
+    assert error(comfy.sample(node(), extras="mask keyframe").latents, expected) < limit
 
 
 def test_each_attention_is_close_and_distinct(comfy):
-    kinds = "exact", "int8", "sol", "sol-int8", "vsa", "vsa-int8"
-    exact, *others = (comfy.sample(node(kind), extras="mask keyframe") for kind in kinds)
-    errors = {error(other, exact) for other in others}
-    assert len(errors) == 5
+    exact = comfy.sample(node("exact"), extras="mask keyframe").latents
+    kinds = "int8", "sol", "sol-int8", "vsa", "vsa-int8"
+    errors = {error(comfy.sample(node(kind), extras="mask keyframe").latents, exact) for kind in kinds}
+    assert len(errors) == len(kinds)
     assert 0 < min(errors) < max(errors) < 0.1
 
 
-def test_what_it_cant_honour_is_refused_by_name(comfy):
-    assert "blocks.0.attn.qkv_proj" in comfy.sample(lora("LoraLoaderBypassModelOnly"), node())
+@pytest.mark.parametrize(
+    ("patch", "note"),
+    [
+        pytest.param(("ModelAttentionBackend", {"attention": "pytorch attention"}), "exact attention", id="backend"),
+        pytest.param(neighbour("chunk_feed_forward"), "chunking", id="chunks"),
+        pytest.param(
+            ("MiniMaxChunkFeedForward", {"chunks": 2, "seq_threshold": 256}),
+            "chunking",
+            id="kjnodes_chunks",
+            marks=needs_other_nodes,
+        ),
+        pytest.param(
+            ("MiniMaxLowVRAMAttention", {"head_chunks": 2}), "chunking", id="kjnodes_low_vram", marks=needs_other_nodes
+        ),
+    ],
+)
+def test_it_takes_over_from_nodes_that_change_no_result(comfy, patch, note):
+    sample = in_either_order(comfy, patch)
+    assert torch.equal(sample.latents, comfy.sample(node()).latents)
+    assert f"Taking over {note} from" in sample.notes
+
+
+def test_it_takes_over_sparse_attention_with_that_nodes_settings(comfy):
+    backend = "ModelAttentionBackend", {"attention": "pytorch attention"}
+    followed = in_either_order(comfy, neighbour("sol_node"))
+    exact = comfy.sample(node("exact")).latents
+    assert followed.comfyui_blocks == 0
+    assert "sol-int8 attention (tau 1.3)" in followed.notes
+    assert "Taking over Sol-Attn from Model Sparse Attention" in followed.notes
+    assert 0 < error(followed.latents, exact) < 0.1
+    assert torch.equal(comfy.sample(backend, neighbour("sol_node"), node("exact")).latents, exact)
+
+
+@pytest.mark.parametrize("name", ["sla_node", "negate_values"])
+def test_attention_that_it_has_no_match_for_stays_unless_the_user_chooses_another(comfy, name):
+    sample = in_either_order(comfy, neighbour(name))
+    assert torch.equal(sample.latents, comfy.sample(neighbour(name)).latents)
+    assert "has no match for" in sample.notes
+    replaced = comfy.sample(neighbour(name), node("exact"))
+    assert replaced.comfyui_blocks == 0
+    assert "Taking over" in replaced.notes
+
+
+@pytest.mark.parametrize("name", ["controlnet", "late_slot"])
+def test_patches_of_block_slots_run_around_its_blocks(comfy, name):
+    assert check_keeps_effect(comfy, neighbour(name)).comfyui_blocks == 0
+
+
+@pytest.mark.parametrize("kind", ["EasyCache", "LazyCache", pytest.param("Spectrum", marks=needs_other_nodes)])
+def test_step_caches_skip_steps_as_they_do_without_it(comfy, kind):
+    patch = kind, {"reuse_threshold": 3, "start_percent": 0, "end_percent": 1, "verbose": False}
+    if kind == "Spectrum":
+        name = "SpectrumApplyMiniMaxH3"
+        inputs = comfy.ask(f"/object_info/{name}")[name]["input"]["required"]
+        patch = name, {key: spec[1]["default"] for key, spec in inputs.items() if key != "model"}
+    assert check_keeps_effect(comfy, patch, steps=8).comfyui_blocks == 0
+
+
+@pytest.mark.parametrize("model", ["int8", "bf16", pytest.param("gguf", marks=needs_other_nodes)])
+def test_a_bypass_lora_runs_beside_the_weights(comfy, model):
+    # Beside an INT8 layer, h3q rounds the LoRA's input and first factor to INT8, each by under 1%. ComfyUI doesn't.
+    sample = check_keeps_effect(comfy, bypass(), rounding=0.015 if model == "int8" else 0, model=model)
+    assert sample.comfyui_blocks == 0
+    assert "multiplies some layers" not in sample.notes
+
+
+@pytest.mark.parametrize(
+    ("patch", "model"), [(bypass("lokr"), "int8"), (neighbour("negate_layers"), "bf16")], ids=["lokr", "patched"]
+)
+def test_comfyui_multiplies_the_layers_that_h3q_cant(comfy, patch, model):
+    sample = check_keeps_effect(comfy, patch, model=model)
+    assert sample.comfyui_blocks == 0
+    assert "multiplies some layers" in sample.notes
+    assert torch.equal(comfy.sample(patch, node(budget=1e-6), model=model).latents, sample.latents)
+
+
+def test_only_the_block_that_it_cant_run_is_left_to_comfyui(comfy):
+    sample = check_keeps_effect(comfy, neighbour("negate_one_mlp"))
+    assert sample.comfyui_blocks == STEPS
+    assert "Blocks left to ComfyUI: 4, since mlp is patched by" in sample.notes
+
+
+def test_an_fp16_model_is_left_to_comfyui(comfy):
+    half = "ModelComputeDtype", {"dtype": "fp16"}
+    sample = comfy.sample(half, node(), steps=1)
+    assert sample.comfyui_blocks == BLOCKS
+    assert "float16" in sample.notes
+
+
+def test_without_kernels_the_model_is_returned_as_it_came(comfy):
+    if comfy.on_gpu:
+        assert "Kernels: Triton" in comfy.sample(node()).notes
+        return
+    try:
+        sample = comfy.sample(neighbour("usual_kernels"), node("int8"))
+    finally:
+        comfy.sample(neighbour("pytorch_kernels"), steps=1)
+    assert torch.equal(sample.latents, comfy.sample().latents)
+    assert sample.comfyui_blocks == BLOCKS * STEPS
+    assert "The model is unchanged" in sample.notes
+
+
+def test_the_validate_node_shows_the_findings(comfy):
+    def findings(name, **source):
+        job = comfy.post({"validate": ("H3QValidate", {"checkpoint": f"{name}.safetensors", **source})})
+        return comfy.wait(job)["outputs"]["validate"]["text"][0]
+
+    assert "blocks.1.mlp.fc1.weight_scale: missing" in findings("damaged")
+    assert "ControlNet" in findings("controlnet")
+    assert "passed" in findings("w4a8", source="source.safetensors").lower()
 
 
 def test_the_interrupt_button(comfy):
@@ -165,13 +293,4 @@ def test_the_interrupt_button(comfy):
     time.sleep(2)
     comfy.ask("/interrupt", {})
     assert "execution_interrupted" in dict(comfy.wait(job)["status"]["messages"])
-    assert comfy.sample(node(), steps=1).isfinite().all()
-
-
-def test_the_validate_node_shows_the_findings(comfy):
-    def findings(name, **source):
-        job = comfy.post({"v": ("H3QValidate", {"checkpoint": f"{name}.safetensors", **source})})
-        return comfy.wait(job)["outputs"]["v"]["text"][0]
-
-    assert "blocks.1.mlp.fc1.weight_scale: missing" in findings("damaged")
-    assert "passed" in findings("w4a8", source="bf16.safetensors").lower()
+    assert comfy.sample(node(), steps=1).latents.isfinite().all()

@@ -4,76 +4,98 @@ from pathlib import Path
 from typing import Any
 
 import h3q
-from h3q.config import DEFAULT_BUDGET, ShortcutConfig
+from h3q.comfyui.choice import AS_TRAINED, AUTO
+from h3q.config import DEFAULT_BUDGET
 from h3q.errors import printable
 from h3q.kernels.attention import KINDS
 
-_AS_TRAINED, _NO_SOURCE = "as trained", "none"
+_NO_SOURCE = "none"
+_TOOLTIPS = {
+    "attention": (
+        f"'{AUTO}' follows the workflow's own attention nodes, and is otherwise '{AS_TRAINED}': exact attention, or "
+        "VSA for FastH3. The choices after 'exact' are approximate."
+    ),
+    "budget": "GiB for a group of heads or a chunk of rows; 0 for no limit. Lower saves memory and changes no bit.",
+    "sol_tau": "For sol and sol-int8. Higher is sparser.",
+    "source": "The BF16 checkpoint that it was made from, to compare every value with.",
+}
 
 
 class H3QModel:
+    """The node that runs a model's blocks on h3q."""
+
     DESCRIPTION = "Runs a MiniMax-H3 model's blocks on h3q's kernels."
-    CATEGORY, FUNCTION, RETURN_TYPES = "h3q", "patch", ("MODEL",)
+    CATEGORY = "h3q"
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        kinds = "'as trained' is exact attention, or VSA for FastH3. The others after 'exact' are approximate."
-        budget = "GiB for a group of heads or a chunk of rows; 0 for no limit. Lower saves memory and changes no bit."
-        tau = "For sol and sol-int8. Higher is sparser."
+        budget = {"default": DEFAULT_BUDGET, "min": 0, "step": 0.05, "tooltip": _TOOLTIPS["budget"]}
+        sol_tau = {"default": 1.0, "min": -10, "max": 10, "step": 0.05, "tooltip": _TOOLTIPS["sol_tau"]}
         return {
             "required": {
                 "model": ("MODEL",),
-                "attention": ([_AS_TRAINED, *KINDS], {"tooltip": kinds}),
-                "attn_chunk_budget": ("FLOAT", {"default": DEFAULT_BUDGET, "min": 0, "step": 0.05, "tooltip": budget}),
+                "attention": ([AUTO, AS_TRAINED, *KINDS], {"tooltip": _TOOLTIPS["attention"]}),
+                "attn_chunk_budget": ("FLOAT", budget),
             },
-            "optional": {"sol_tau": ("FLOAT", {"default": 1.0, "min": -10, "max": 10, "step": 0.05, "tooltip": tau})},
+            "optional": {"sol_tau": ("FLOAT", sol_tau)},
+            "hidden": {"node_id": "UNIQUE_ID"},
         }
 
-    def patch(self, model: Any, attention: str, attn_chunk_budget: float, sol_tau: float = 1.0) -> tuple[Any]:
-        from h3q.comfyui.patch import patched
+    def patch(
+        self, model: Any, attention: str, attn_chunk_budget: float, sol_tau: float = 1.0, node_id: str | None = None
+    ) -> dict[str, Any]:
+        """Return the patched model, and the notes for the node's box."""
+        from h3q.comfyui.patch import patch_model
 
-        kind, tau = None if attention == _AS_TRAINED else attention, sol_tau if attention.startswith("sol") else None
-        return (patched(model, ShortcutConfig(kind, sol_tau=tau), attn_chunk_budget),)
+        patched, notes = patch_model(model, attention, attn_chunk_budget, sol_tau, node_id)
+        return {"ui": {"text": notes.lines}, "result": (patched,)}
 
 
 class H3QValidate:
+    """The node that runs ``h3q validate``."""
+
     DESCRIPTION = "Checks a MiniMax-H3 checkpoint, and lists every faulty layer."
-    CATEGORY, FUNCTION, OUTPUT_NODE = "h3q", "validate", True
-    RETURN_TYPES, RETURN_NAMES = ("STRING", "BOOLEAN"), ("findings", "passed")
+    CATEGORY = "h3q"
+    FUNCTION = "validate"
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("STRING", "BOOLEAN")
+    RETURN_NAMES = ("findings", "passed")
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         import folder_paths
 
         names = folder_paths.get_filename_list("diffusion_models")
-        source = "The BF16 checkpoint that it was made from, to compare every value with."
         return {
             "required": {"checkpoint": (names,)},
-            "optional": {"source": ([_NO_SOURCE, *names], {"tooltip": source})},
+            "optional": {"source": ([_NO_SOURCE, *names], {"tooltip": _TOOLTIPS["source"]})},
         }
 
     @classmethod
     def IS_CHANGED(cls, checkpoint: str, source: str = _NO_SOURCE) -> list[tuple[int, int]]:
-        """A file that was downloaded again is checked again."""
-        return [(path.stat().st_size, path.stat().st_mtime_ns) for path in _paths(checkpoint, source) if path]
+        """Return the files' sizes and times, so that one which was downloaded again is checked again."""
+        statuses = [_find_model(name).stat() for name in (checkpoint, source) if name != _NO_SOURCE]
+        return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
     def validate(self, checkpoint: str, source: str = _NO_SOURCE) -> dict[str, Any]:
-        path, source_path = _paths(checkpoint, source)
+        """Return the findings, for the node's box and as outputs."""
+        source_path = None if source == _NO_SOURCE else _find_model(source)
         try:
-            result = h3q.validate(path, src=source_path, progress=False)
-            findings, passed = "\n".join(map(printable, result.lines())), result.passed
+            result = h3q.validate(_find_model(checkpoint), src=source_path, progress=False)
+            findings = "\n".join(printable(line) for line in result.lines())
+            passed = result.passed
         except h3q.H3QError as error:
-            findings, passed = str(error), False
+            findings = str(error)
+            passed = False
         return {"ui": {"text": [findings]}, "result": (findings, passed)}
 
 
-def _paths(checkpoint: str, source: str) -> tuple[Path, Path | None]:
+def _find_model(name: str) -> Path:
     import folder_paths
 
-    def find(name: str) -> Path:
-        return Path(folder_paths.get_full_path_or_raise("diffusion_models", name))
-
-    return find(checkpoint), None if source == _NO_SOURCE else find(source)
+    return Path(folder_paths.get_full_path_or_raise("diffusion_models", name))
 
 
 NODE_CLASS_MAPPINGS = {"H3Q": H3QModel, "H3QValidate": H3QValidate}

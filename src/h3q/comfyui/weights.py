@@ -1,125 +1,175 @@
-"""One of ComfyUI's blocks as h3q's weights. ComfyUI still moves them and applies its LoRAs."""
+"""One of ComfyUI's blocks as h3q's weights. ComfyUI still moves them, and merges its LoRAs into them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import comfy.ops
 import torch
+import torch.nn.functional as F
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor
 
-from h3q.errors import H3QError
+from h3q.arithmetic import round_up
+from h3q.comfyui.delegated import DelegatedLinear
+from h3q.comfyui.layers import BypassLora, bypass_loras, is_comfyui_class, is_packed_gguf
+from h3q.formats import codec
 from h3q.formats.layout import COMFY_NAMES, Format, Shape, parse_marker
-from h3q.kernels.activations import Encoding
+from h3q.kernels.activations import Encoding, quantize_activations
 from h3q.models.dit.block import BlockWeights
 from h3q.models.linear import Linear, PreparedLinear
 
 log = logging.getLogger(__name__)
 
+_RANK_MULTIPLE = 16  # the matrix product's narrowest operand
+
 
 def block_weights(block: Any, x: Tensor) -> BlockWeights:
-    def linear(module: Any) -> Linear:
-        return _Borrowed(partial(_linear, module, x), (module.out_features, module.in_features))
-
-    def vector(module: Any) -> Tensor:
-        return _cast(module, x)["weight"]
-
-    attn, gate = block.attn, getattr(block.attn, "to_gate_compress", None)
+    """Return a block's weights for inputs like x. Each linear layer is fetched when the block first needs it."""
+    attn = block.attn
+    gate = getattr(attn, "to_gate_compress", None)
     return BlockWeights(
-        vector(block.norm1),
-        linear(attn.qkv_proj),
-        vector(attn.q_norm),
-        vector(attn.k_norm),
-        linear(attn.out_proj),
-        vector(block.norm2),
-        linear(block.mlp.fc1),
-        linear(block.mlp.fc2),
-        None if gate is None else linear(gate),
-        block.norm1.eps,
-        attn.q_norm.eps,
+        norm1=_norm_weight(block.norm1, x),
+        qkv_proj=_linear(attn.qkv_proj, x),
+        q_norm=_norm_weight(attn.q_norm, x),
+        k_norm=_norm_weight(attn.k_norm, x),
+        out_proj=_linear(attn.out_proj, x),
+        norm2=_norm_weight(block.norm2, x),
+        fc1=_linear(block.mlp.fc1, x),
+        fc2=_linear(block.mlp.fc2, x),
+        to_gate_compress=None if gate is None else _linear(gate, x),
+        norm_eps=block.norm1.eps,
+        qk_norm_eps=attn.q_norm.eps,
     )
 
 
-def check_block(name: str, block: Any) -> None:
-    """h3q never calls these modules, so whatever replaces or hooks their ``forward`` would be lost."""
-    for path, module in block.named_modules(prefix=name):
-        if "adaln_proj" in path:
-            continue
-        hooked = module._forward_hooks or module._forward_pre_hooks
-        if not (home := type(module).__module__).startswith("comfy."):
-            cause = f"is a {type(module).__name__} from {home}. Load the model with Load Diffusion Model"
-        elif getattr(module.forward, "__func__", None) is not type(module).forward or hooked:
-            cause = "has its forward patched by another node, such as a bypass LoRA. Remove that node"
-        else:
-            continue
-        raise H3QError(f"h3q can't run {path}: it {cause}, or remove h3q's.")
+class _BorrowedLinear(Linear):
+    """A layer that is fetched late, so that an offloaded one arrives while the layer before it computes."""
 
-
-class _Borrowed(Linear):
-    """Fetched when first needed, so that an offloaded layer arrives while the one before it computes."""
-
-    def __init__(self, fetch: Callable[[], Linear], shape: Shape) -> None:
+    def __init__(self, fetch: Callable[[], Linear], shape: Shape, *, is_float: bool) -> None:
         super().__init__({}, None, shape)
-        self._fetch = cache(fetch)
+        self._is_float = is_float
+        # Only fetching tells if a quantized layer stays so. A float one is needed once, and is too large to keep.
+        self._fetch = fetch if is_float else cache(fetch)
 
     @property
     def encoding(self) -> Encoding | None:
-        return self._fetch().encoding
+        return None if self._is_float else self._fetch().encoding
 
     def product(self, dtype: torch.dtype) -> PreparedLinear:
         return self._fetch().product(dtype)
 
 
 def _linear(module: Any, x: Tensor) -> Linear:
-    shape, fmt = (module.out_features, module.in_features), _format(module)
-    tensors = _cast(module, x, fmt)
-    if (smoothing := getattr(module, "pre_quant_scale", None)) is not None:
-        tensors["weight"] = tensors["weight"] * smoothing.to(x)
-    if isinstance(module.weight, QuantizedTensor) and tensors["weight"].dtype == x.dtype:
-        _announce(getattr(module, "quant_format", None))
-    return Linear(tensors, None if tensors["weight"].dtype == x.dtype else fmt, shape)
+    """Return a layer that h3q multiplies if it can, and otherwise one that calls the module."""
+    loras = bypass_loras(module)
+    if loras is None or not (is_comfyui_class(module) or is_packed_gguf(module)):
+        return DelegatedLinear(module)
+    fmt = _format(module)
+    if _comfyui_is_faster(module, fmt, x.device):
+        return DelegatedLinear(module)
+    shape = module.out_features, module.in_features
+    return _BorrowedLinear(partial(_fetch_linear, module, fmt, loras, x), shape, is_float=fmt is None)
+
+
+def _comfyui_is_faster(module: Any, fmt: Format | None, device: torch.device) -> bool:
+    """Return whether ComfyUI multiplies a layer in 8 or 4 bits where h3q would dequantize it."""
+    if type(module).__qualname__ == "fp8_ops.Linear":
+        return bool(module.weight.dtype == torch.float8_e4m3fn)
+    if not isinstance(module.weight, QuantizedTensor) or getattr(module, "_full_precision_mm", False):
+        return False
+    return fmt is None or codec.activation_encoding(fmt, device) is None
 
 
 def _format(module: Any) -> Format | None:
-    """None for a float layer, or one that only ComfyUI can dequantize."""
-    weight, name = module.weight, getattr(module, "quant_format", None)
+    """Return a layer's format, or None if it is a float or only ComfyUI can dequantize it."""
+    weight = module.weight
+    name = getattr(module, "quant_format", None)
     if not isinstance(weight, QuantizedTensor) or name not in COMFY_NAMES.values():
         return None
-    fields = {key: getattr(weight._params, key, None) for key in ("convrot", "convrot_groupsize", "group_size")}
-    fields = {key: value for key, value in fields.items() if value is not None}
-    fmt = parse_marker(fields | {"format": name, "full_precision_matrix_mult": module._full_precision_mm})
-    known = weight.state_dict("weight").keys() <= fmt.slots(module.out_features, module.in_features).keys()
-    plain = getattr(module, "pre_quant_scale", None) is None and not getattr(weight._params, "transposed", False)
-    return fmt if known and plain else None
+    if getattr(module, "pre_quant_scale", None) is not None or getattr(weight._params, "transposed", False):
+        return None
+    marker = {"format": name, "full_precision_matrix_mult": module._full_precision_mm}
+    for key in ("convrot", "convrot_groupsize", "group_size"):
+        if getattr(weight._params, key, None) is not None:
+            marker[key] = getattr(weight._params, key)
+    fmt = parse_marker(marker)
+    known_tensors = fmt.slots(module.out_features, module.in_features)
+    return fmt if weight.state_dict("weight").keys() <= known_tensors.keys() else None
 
 
-def _cast(module: Any, x: Tensor, fmt: Format | None = None) -> dict[str, Tensor]:
-    """The tensors on x's device, in x's dtype unless they can stay in ``fmt``."""
-    options = {"device": x.device, "bias_dtype": x.dtype, "compute_dtype": x.dtype, "want_requant": fmt is not None}
-    cast = comfy.ops.cast_bias_weight(
-        module, dtype=module.weight.dtype if fmt else x.dtype, offloadable=True, **options
+def _fetch_linear(module: Any, fmt: Format | None, loras: Sequence[BypassLora], x: Tensor) -> Linear:
+    """Bring a layer to x's device, with its bypass LoRAs beside it."""
+    tensors = _dequantize_gguf(module, x) if is_packed_gguf(module) else _fetch_tensors(module, x, fmt)
+    smoothing = getattr(module, "pre_quant_scale", None)
+    if smoothing is not None:
+        tensors["weight"] = tensors["weight"] * smoothing.to(x)
+    if fmt is not None and tensors["weight"].dtype == x.dtype:
+        _announce_dequantized(fmt.name)
+        fmt = None
+    layer = Linear(tensors, fmt, (module.out_features, module.in_features))
+    return layer.with_lora(_lora_factors(loras, layer.encoding, x)) if loras else layer
+
+
+def _lora_factors(loras: Sequence[BypassLora], encoding: Encoding | None, x: Tensor) -> dict[str, Tensor]:
+    """Stack LoRAs into the one pair of factors that ``Linear`` runs beside its weight."""
+    down = torch.cat([lora.down.to(x) for lora in loras])
+    up = torch.cat([lora.up.to(x) * lora.scale for lora in loras], dim=1)
+    padding = round_up(len(down), _RANK_MULTIPLE) - len(down)
+    encoded = quantize_activations(F.pad(down, (0, 0, 0, padding)), encoding)
+    factors = {"lora_down": encoded.values, "lora_up": F.pad(up, (0, padding))}
+    if encoded.scale is not None:
+        factors["lora_down_scale"] = encoded.scale
+    return factors
+
+
+def _norm_weight(module: Any, x: Tensor) -> Tensor:
+    return _fetch_tensors(module, x)["weight"]
+
+
+def _dequantize_gguf(module: Any, x: Tensor) -> dict[str, Tensor]:
+    """Return the float tensors that ComfyUI-GGUF would multiply, with its LoRAs merged."""
+    weight, bias = module.cast_bias_weight(x)
+    tensors = {"weight": weight.as_subclass(Tensor).contiguous()}
+    if bias is not None:
+        tensors["bias"] = bias.as_subclass(Tensor)
+    return tensors
+
+
+def _fetch_tensors(module: Any, x: Tensor, fmt: Format | None = None) -> dict[str, Tensor]:
+    """Return a module's tensors on x's device, and in x's dtype unless they can stay in ``fmt``."""
+    weight, bias, transfer = comfy.ops.cast_bias_weight(
+        module,
+        dtype=module.weight.dtype if fmt else x.dtype,
+        device=x.device,
+        bias_dtype=x.dtype,
+        compute_dtype=x.dtype,
+        want_requant=fmt is not None,
+        offloadable=True,
     )
-    weight, bias, _ = cast
     try:
-        if isinstance(weight, QuantizedTensor) and fmt:
-            tensors = {key: t.view(torch.uint8) if _is_fp8(t) else t for key, t in weight.state_dict("weight").items()}
+        if not isinstance(weight, QuantizedTensor):
+            tensors = {"weight": weight.as_subclass(Tensor).to(x.dtype)}
+        elif fmt is None:
+            tensors = {"weight": weight.dequantize().to(x.dtype)}
         else:
-            tensors = {"weight": (weight.dequantize() if isinstance(weight, QuantizedTensor) else weight).to(x.dtype)}
-        tensors |= {} if bias is None else {"bias": bias}
+            tensors = {suffix: _fp8_as_bytes(tensor) for suffix, tensor in weight.state_dict("weight").items()}
+        if bias is not None:
+            tensors["bias"] = bias
+        if module.weight.device == x.device:
+            return tensors
         # An offloaded layer arrives in a buffer that the next one reuses, and a block needs two layers at once.
-        return tensors if module.weight.device == x.device else {key: t.clone() for key, t in tensors.items()}
+        return {suffix: tensor.clone() for suffix, tensor in tensors.items()}
     finally:
-        comfy.ops.uncast_bias_weight(module, *cast)
+        comfy.ops.uncast_bias_weight(module, weight, bias, transfer)
 
 
-def _is_fp8(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() == 1
+def _fp8_as_bytes(tensor: Tensor) -> Tensor:
+    is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
+    return tensor.view(torch.uint8) if is_fp8 else tensor
 
 
 @cache
-def _announce(format_name: str | None) -> None:
-    log.warning(
-        "h3q: ComfyUI dequantizes some %s layers, as for a LoRA on offloaded ones, which is slower", format_name
-    )
+def _announce_dequantized(format_name: str) -> None:
+    log.warning("h3q: ComfyUI dequantizes some %s layers, as for a LoRA on offloaded ones. That is slower", format_name)
