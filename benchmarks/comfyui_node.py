@@ -33,7 +33,7 @@ VIDEO_SHAPE = (1, 24, 32, 48, 84)  # 32,256 tokens
 AUDIO_SHAPE = (1, 32, 2, 180)  # 360 tokens
 TOKENS = 32_700
 BLOCKS = 8
-ROUNDS = 5
+ROUNDS = 4
 KINDS = ("exact", "int8")
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from comfy.ldm.minimax.model import MiniMaxH3Model
 from comfy.patcher_extension import WrappersMP
 
@@ -37,7 +38,8 @@ def patch_model(
     check_kind(alone.execution.attention, model.blocks[0].attn.head_dim)
 
     notes = Notes(node_id, [f"Kernels: {backend_for(patcher.load_device).description}.", *model_file.notes])
+    wrapper = torch.compiler.disable(wrap_forward)  # a Torch Compile node would trace h3q's Python to no gain
     clone = patcher.clone()
     clone.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, _WRAPPER_KEY)
-    clone.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, _WRAPPER_KEY, partial(wrap_forward, request, notes))
+    clone.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, _WRAPPER_KEY, partial(wrapper, request, notes))
     return clone, notes
