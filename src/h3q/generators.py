@@ -1,10 +1,11 @@
 """Helpers for generators that report their progress as they work, and return a result at the end."""
 
+import os
 import queue
 import sys
 import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -39,6 +40,47 @@ def map_items(
             yield function(item)
 
 
+class _Workers:
+    """Threads that are used again, since PyTorch keeps cuDNN's plans for each thread, and they are slow to make.
+
+    They are daemons, unlike an executor's, so that a generator that is left open doesn't stop Python's exit.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]] = []  # each idle thread's inbox
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._idle.clear)
+
+    def submit(self, work: Callable[[], Result]) -> Future[Result]:
+        """Start some work on the thread that was used last, or on a new one if all are busy."""
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(inbox,), daemon=True).start()
+        outcome: Future[Result] = Future()
+        inbox.put((work, outcome))
+        return outcome
+
+    def _serve(self, inbox: Any) -> None:
+        while True:
+            self._run(inbox, *inbox.get())
+
+    def _run(self, inbox: Any, work: Callable[[], Any], outcome: Future[Any]) -> None:
+        """Do one piece of work. The thread counts as idle before anyone learns the outcome, so it gets the next."""
+        try:
+            result = work()
+        except BaseException as error:
+            self._idle.append(inbox)
+            outcome.set_exception(error)
+        else:
+            self._idle.append(inbox)
+            outcome.set_result(result)
+
+
+_workers = _Workers()
+
+
 class _Abandoned(BaseException):
     """Raised inside work whose generator has been closed."""
 
@@ -60,17 +102,8 @@ def from_callback(work: Callable[[Callable[[Item], None]], Result]) -> Generator
         if abandoned.is_set():
             raise _Abandoned
 
-    outcome: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work(report))
-        except BaseException as error:
-            outcome.set_exception(error)
-        reports.put(None)
-
-    worker = threading.Thread(target=run, daemon=True)  # a generator that is left open mustn't stop Python's exit
-    worker.start()
+    outcome = _workers.submit(lambda: work(report))
+    outcome.add_done_callback(lambda _: reports.put(None))
     try:
         while True:
             try:
@@ -85,4 +118,4 @@ def from_callback(work: Callable[[Callable[[Item], None]], Result]) -> Generator
         abandoned.set()
         if not sys.is_finalizing():
             may_go_on.release()
-            worker.join()
+            wait([outcome])

@@ -20,7 +20,8 @@ QUEUED_CHUNKS = 2  # of frames, waiting for the encoder or in it
 
 _BT709 = 1
 _AUDIO_BIT_RATE = 192_000
-_X264_OPTIONS = {"crf": "14", "preset": "veryfast"}
+# Without cpu-independent, x264's AVX-512 code lets uninitialized memory change the result.
+_X264_OPTIONS = {"crf": "14", "preset": "veryfast", "x264-params": "cpu-independent=1"}
 
 
 def fit_audio(audio: Tensor, frames: int) -> Tensor:

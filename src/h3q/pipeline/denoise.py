@@ -50,7 +50,7 @@ class Denoiser:
     def denoise(self, job: Job, text: TextEmbedding, on_state: Callable[[SamplerState], None]) -> Events[None]:
         """Run a job's remaining steps. ``on_state`` is given each state that the run could be resumed from."""
         request = job.request
-        clip = _ClipDenoiser(self, job, text)
+        clip = ClipDenoiser(self, job, text)
         state = (job.state or clip.start).to(self.transformer.device)
         steps = request.schedule()[state.steps_done :]
         yield Progress(DENOISING, state.steps_done, request.steps)
@@ -84,7 +84,7 @@ class Denoiser:
             )
 
 
-class _ClipDenoiser:
+class ClipDenoiser:
     """The transformer as a function of one clip's latents, with its prompt and conditions filled in."""
 
     def __init__(self, denoiser: Denoiser, job: Job, text: TextEmbedding) -> None:

@@ -23,7 +23,7 @@ from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.step_cache import StepCache
 from h3q.models.dit.transformer import Transformer
 from h3q.models.text_input import PromptTokens
-from h3q.pipeline.denoise import Denoiser, _ClipDenoiser
+from h3q.pipeline.denoise import Denoiser, ClipDenoiser
 from h3q.pipeline.events import Progress, StepDone
 from h3q.pipeline.jobs import Job
 from h3q.pipeline.request import Request
@@ -147,8 +147,8 @@ class StepRunner:
         members["blocks"] = variant.blocks
         return Transformer(self.model.architecture, self.model.dtype, variant.execution, **members)
 
-    def _clip(self, model: Transformer, observer: _StreamObserver | None = None) -> _ClipDenoiser:
-        clip = _ClipDenoiser(self._denoiser(model), self._job(), self.text)
+    def _clip(self, model: Transformer, observer: _StreamObserver | None = None) -> ClipDenoiser:
+        clip = ClipDenoiser(self._denoiser(model), self._job(), self.text)
         clip.cache = observer
         return clip
 
