@@ -6,14 +6,20 @@ import pytest
 import torch
 
 import h3q
-from h3q.kernels.attention8 import int8_attention_torch
+from h3q.kernels.attention8 import int8_attention_kernel, int8_attention_torch
+from h3q.kernels.routing import Segment, sol_pattern
+from h3q.kernels.sparse import sparse_attention_kernel
 from support.attention_cases import block_49, exact, gaussian
 from support.helpers import error
 
+ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "RTX kernel")]
 
-@pytest.fixture(params=["twin", "twin with FP8 values", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+@pytest.fixture(params=["twin", "twin with FP8 values", *ON_A_GPU])
 def int8(request):
-    """The function, and the device for its inputs."""
+    """Return the attention to judge, and the device for its inputs."""
+    if request.param == "RTX kernel":
+        return lambda q, k, v: int8_attention_kernel(q, k, v, torch.empty_like(q), "mma"), "cuda"
     if "FP8" in request.param:
         return partial(int8_attention_torch, value_type=torch.float8_e4m3fn), "cpu"
     return partial(h3q.attention, kind="int8"), "cuda" if request.param == "cuda" else "cpu"
@@ -99,3 +105,23 @@ def test_the_last_head_past_32_bit_offsets():
     last = h3q.attention(q, k, v, kind="int8")[:, -1:]
     assert torch.equal(last, h3q.attention(q[:, -1:].clone(), k[:, -1:].clone(), v[:, -1:].clone(), kind="int8"))
     assert error(last[:, :, -256:], exact(q[:, -1:, -256:], k[:, -1:], v[:, -1:])) < 0.04
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_rtx_50_tuning_changes_no_bit(monkeypatch, head_dim):
+    from h3q.kernels.triton import mma_attention8
+
+    q, k, v = gaussian(2500, 2, "cuda", head_dim)
+    pattern = sol_pattern([Segment(range(2500))], -0.5, q.device)
+
+    def dense_and_sparse():
+        results = torch.full((2, *q.shape), torch.nan, device="cuda")
+        int8_attention_kernel(q, k, v, results[0], "mma")
+        sparse_attention_kernel(q, k, v, results[1], pattern, "mma", int8=True)
+        return results
+
+    expected = dense_and_sparse()
+    monkeypatch.setattr(mma_attention8, "_DENSE", mma_attention8._BLACKWELL)
+    monkeypatch.setattr(mma_attention8, "_SPARSE", mma_attention8._BLACKWELL)
+    assert torch.equal(dense_and_sparse(), expected)

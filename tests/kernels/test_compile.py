@@ -1,4 +1,4 @@
-"""Every kernel that a real-width model launches, compiled for each GPU generation without a GPU."""
+"""The kernels, compiled for each GPU generation without a GPU, and what their machine code must look like."""
 
 import dataclasses
 import importlib
@@ -12,11 +12,21 @@ import h3q
 from h3q.checkpoint import synthetic
 from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.io.stored import torch_dtype
-from h3q.formats.layout import WRITABLE
+from h3q.kernels import attention8
+from h3q.kernels.activations import Encoding, Operand, quantize_activations
+from h3q.kernels.backend import kernel_for
+from h3q.kernels.elementwise import Norm, Residual
+from h3q.kernels.gguf_blocks import BLOCK_VALUES, GgufBlocks, unpack_gguf
+from h3q.kernels.matmul import matmul
+from h3q.kernels.requantize import to_rotated_int8
+from h3q.kernels.rope import NormRope, Rotary, norm_rope_
+from h3q.kernels.routing import UNIT
+from h3q.kernels.tiles import consecutive_tiles
+from h3q.kernels.unpack import Packed, unpack
 from h3q.loading.dit_loader import DitLoader
 from h3q.models.dit.execution import ExecutionConfig
 from support.helpers import packed_inputs, predict
-from support.offline_gpu import compiling
+from support.offline_gpu import compiling, inner_loop, registers_of
 
 triton = pytest.importorskip("triton")
 pytestmark = [
@@ -24,12 +34,15 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="swaps Triton's driver, which a GPU's tests need"),
 ]
 
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99, "gfx1100": 64, "gfx1201": 64, "gfx942": 64}
+RTX = (86, 89, 120)
+AMD_INT8_PRODUCT = {"gfx1100": "v_wmma_i32", "gfx1201": "v_wmma_i32", "gfx942": "v_mfma_i32"}
+REGISTERS = 65536  # in a multiprocessor
 CPU = torch.device("cpu")
 
 
 def real_width_model(quantize, **execution):
-    """Its weights are never written or read, so they take no memory."""
+    """Return a one-block model whose weights are never written or read, so they take no memory."""
     arch = dataclasses.replace(
         Architecture(), num_layers=1, token_refiner_num_layers=1, adaln_curve_grid=1025, time_embed_dim=8
     )
@@ -56,33 +69,138 @@ def launched_kernel_names():
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_kernels_fit_each_generation(capability):
+def multiply_int8():
+    x = torch.empty(32, 5376).bfloat16()
+    entry = torch.zeros(32).int()
+    codes = quantize_activations(x, Encoding(torch.int8, 256), norm=Norm(x.float(), x, entry, 1e-5))
+    weight = Operand(torch.empty(5376, 5376, dtype=torch.int8), torch.empty(5376))
+    matmul(codes, weight, x.dtype, swiglu=True)
+    matmul(codes, weight, x.dtype, residual=Residual(x, x, entry))
+
+
+def launch_each_kernel():
+    """Launch every kernel at least once, at H3's head size."""
     from h3q.kernels.triton import exact_attention
     from h3q.kernels.triton.launch import probe
 
-    with compiling(capability) as kernels:
-        probe(CPU)
-        exact_attention.attend(*torch.empty(3, 1, 2, 200, 128).bfloat16())
-        for format in WRITABLE:
-            predict(real_width_model(format), packed_inputs(40, text_dim=5120))
-        predict(real_width_model("int8", attention="int8"), packed_inputs(40, text_dim=5120))
-        for kind, tile in (("vsa", 128), ("vsa-int8", 128), ("sol", 64), ("sol-int8", 64)):
-            h3q.attention(*torch.empty(3, 1, 2, 200, 128).bfloat16(), kind=kind, grid=(2, 9, 9), vsa_tile=tile)
-        if capability in (86, 90):  # the rarer dtypes, on the least shared memory and on Gluon
-            h3q.attention(*torch.empty(3, 1, 2, 200, 128), kind="sol")
-            for dtype, head_dim in ((torch.float32, 128), (torch.float16, 64)):
-                h3q.attention(*torch.empty(3, 1, 2, 200, head_dim, dtype=dtype), kind="int8")
-        weight = torch.empty(5376, 14336, dtype=torch.int8)
-        x = torch.empty(3, 2 * 14336, dtype=torch.float16)
-        h3q.int8_linear(x, weight, torch.ones(1), x[0, :5376], input_act="swiglu")
-    others = set() if capability == 90 else {"_hopper_attention8_kernel", "_hopper_matmul_kernel"}
-    assert {kernel.name for kernel in kernels.values()} == launched_kernel_names() - others
+    probe(CPU)
+    multiply_int8()
+    x = torch.empty(32, 256).bfloat16()
+    matmul(Operand(x), Operand(x), x.dtype)
+    matmul(Operand(x.float()), Operand(x.float()), torch.float32)
+    norm_rope_(torch.empty(4, 3, 8, 128).bfloat16(), NormRope(x[0], x[0], 1e-5, Rotary(*torch.empty(2, 4, 48))))
+    qkv = torch.empty(3, 1, 2, 200, 128).bfloat16()
+    exact_attention.attend(*qkv)
+    for kind in ("int8", "sol", "sol-int8"):
+        h3q.attention(*qkv, kind=kind)
+    packed = Packed(torch.empty(4, 512, dtype=torch.uint8), torch.empty(16), torch.empty(4, 64), 16, 1024)
+    unpack(packed, x.dtype)
+    to_rotated_int8(packed, 256)
+    blocks = GgufBlocks(torch.empty(4, 4, 144, dtype=torch.uint8), "Q4_K")
+    unpack_gguf(blocks)
+    to_rotated_int8(blocks, 256)
+
+
+def assert_fit(kernels, architecture):
     for kernel in kernels.values():
-        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
-        if "mma." in (ptx := kernel.asm["ptx"]) and kernel.name not in ("_rotate_kernel", "_scores_kernel"):
+        assert kernel.metadata.shared <= SHARED_KB[architecture] * 1024, kernel.name
+        ptx = kernel.asm.get("ptx", "")
+        if "mma." in ptx and kernel.name not in ("_rotate_kernel", "_scores_kernel"):
             load = "cp.async.bulk.tensor" if "hopper" in kernel.name else "cp.async.cg"
             assert load in ptx, f"{kernel.name} isn't pipelined"
+
+
+def attend_on_blank_tiles(kind):
+    """Launch attention's loop alone: "dense" or "sparse" in 8 bits, or "bf16", which is sparse."""
+    from h3q.kernels.triton.attention8_inputs import Inputs, Scales
+    from h3q.kernels.triton.routing import Lists
+
+    tiles = consecutive_tiles(range(256), attention8.KEY_TILE if kind == "dense" else UNIT, CPU)
+    out = torch.empty(1, 2, 256, 128).bfloat16()
+    floats = torch.empty(2, 256)
+    counts = torch.empty(2, 4).int()
+    lists = None if kind == "dense" else Lists(counts, counts, floats, floats)
+    variant = kernel_for("sparse_attention" if kind == "bf16" else "int8_attention", CPU)
+    if kind == "bf16":
+        inputs = Inputs(out[0], out[0], out[0], tiles, tiles, k_centre=floats)
+    else:
+        codes = out[0].to(torch.int8)
+        values = codes.view(2, len(tiles.sizes), 128, -1).view(attention8.value_type_of(variant))
+        inputs = Inputs(codes, codes, values, tiles, tiles, Scales(floats, floats, floats, floats))
+    attention8.launcher_of(variant)(inputs, out, lists)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "unused"), [(89, ("_hopper",)), (90, ("_mma",)), ("gfx942", ("_hopper", "_mma"))]
+)
+def test_every_kernel_compiles_for_each_path(architecture, unused):
+    with compiling(architecture) as kernels:
+        launch_each_kernel()
+    expected = {name for name in launched_kernel_names() if not name.startswith(unused)}
+    assert {kernel.name for kernel in kernels.values()} == expected
+    assert_fit(kernels, architecture)
+
+
+@pytest.mark.parametrize("architecture", SHARED_KB)
+def test_the_int8_kernels_fit_each_generation(architecture):
+    with compiling(architecture) as kernels:
+        multiply_int8()
+        h3q.attention(*torch.empty(3, 1, 2, 200, 128).bfloat16(), kind="int8")
+        attend_on_blank_tiles("sparse")
+    assert_fit(kernels, architecture)
+    if architecture in AMD_INT8_PRODUCT:
+        products = [kernel for kernel in kernels.values() if kernel.name in ("_matmul_kernel", "_attention8_kernel")]
+        assert [AMD_INT8_PRODUCT[architecture] in kernel.asm["amdgcn"] for kernel in products] == [True] * 4
+
+
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_rarer_dtypes_fit(architecture):
+    """On the least shared memory, and on Hopper's own kernels."""
+    with compiling(architecture) as kernels:
+        codes = quantize_activations(torch.empty(32, 256).bfloat16(), Encoding(torch.float8_e4m3fn))
+        matmul(codes, codes, torch.bfloat16)
+        qkv = torch.empty(3, 1, 2, 200, 128)
+        h3q.attention(*qkv[..., :64].half(), kind="int8")
+        if architecture == 89:
+            h3q.attention(*qkv, kind="sol")
+            h3q.attention(*qkv, kind="int8")
+    assert_fit(kernels, architecture)
+
+
+def test_every_gguf_type_compiles():
+    import gguf
+
+    with compiling(89) as kernels:
+        for name in BLOCK_VALUES:
+            _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+            unpack_gguf(GgufBlocks(torch.empty(4, 4, block_bytes, dtype=torch.uint8), name))
+    assert len(kernels) == len(BLOCK_VALUES)
+
+
+@pytest.mark.parametrize("architecture", RTX)
+@pytest.mark.parametrize("kind", ["dense", "sparse", "bf16"])
+def test_attention_suits_rtx_cards(architecture, kind):
+    """Two programs fit a multiprocessor, the loop spills nothing, and the tensor cores do at most 4% extra work."""
+    with compiling(architecture) as kernels:
+        attend_on_blank_tiles(kind)
+    (kernel,) = kernels.values()
+    assert 2 * kernel.metadata.shared <= 99 * 1024
+    assert 2 * registers_of(kernel) * 32 * kernel.metadata.num_warps <= REGISTERS
+    loop = inner_loop(kernel)
+    assert (loop["LDL"], loop["STL"]) == (0, 0)
+    # A warp's 16 queries take two products with each key. An instruction does 16 x 8 of those, 32 bytes deep.
+    keys = attention8.KEY_TILE if kind == "dense" else UNIT
+    depth = 16 if kind == "bf16" else 32
+    needed = 2 * 16 * keys * 128 // (16 * 8 * depth)
+    assert needed <= loop["IMMA"] + loop["HMMA"] <= 1.04 * needed
+
+
+@pytest.mark.parametrize("architecture", RTX)
+def test_the_int8_product_spills_nothing_in_its_loop(architecture):
+    with compiling(architecture) as kernels:
+        multiply_int8()
+    loops = [inner_loop(kernel) for kernel in kernels.values() if kernel.name == "_mma_matmul_kernel"]
+    assert [(loop["IMMA"], loop["LDL"], loop["STL"]) for loop in loops] == [(128, 0, 0)] * 2
 
 
 @pytest.mark.parametrize("attention", ["exact", "int8"])

@@ -2,6 +2,7 @@
 
 import os
 
+import gguf
 import pytest
 import torch
 
@@ -12,7 +13,9 @@ from h3q.kernels.activations import Encoding, Operand, quantize_activations, qua
 from h3q.kernels.attention8 import int8_attention, int8_attention_torch, value_type_of
 from h3q.kernels.backend import OPERATIONS, backend_for, kernel_for
 from h3q.kernels.elementwise import Norm, Residual
+from h3q.kernels.gguf_blocks import BLOCK_VALUES, GgufBlocks, unpack_gguf
 from h3q.kernels.matmul import matmul, matmul_torch
+from h3q.kernels.requantize import to_rotated_int8, to_rotated_int8_torch
 from h3q.kernels.rope import NormRope, Rotary, norm_rope_, norm_rope_torch_
 from h3q.kernels.routing import Segment, sol_pattern, vsa_pattern
 from h3q.kernels.sparse import sparse_attention, sparse_attention_torch
@@ -134,7 +137,9 @@ def random_operand(kind, *shape):
         (torch.float32, torch.float32, 1e-6),
     ],
 )
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 6, 24), (130, 320, 384), (2200, 144, 77)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 6, 24), (130, 320, 384), (2200, 144, 77)] + ([] if INTERPRETED else [(300, 768, 128)])
+)
 @pytest.mark.parametrize(
     "epilogue", ["bias", "swiglu", "residual", "heads", "swiglu and addend", "residual and addend"]
 )
@@ -182,11 +187,43 @@ def test_unpack(kernels, dtype, bits, run, k):
     assert torch.equal(unpack(packed, dtype), unpack_torch(packed, dtype))
 
 
+@one_path
+@pytest.mark.parametrize(
+    ("bits", "run", "k", "rotation", "smoothed"),
+    [
+        (4, 16, 5376, 256, False),
+        (4, 16, 320, 64, True),
+        (8, 32, 14336, 256, False),
+        (8, 48, 48, 16, False),
+        (8, 32, 76, 4, False),  # these two are unpacked first
+        (6, 32, 256, 256, False),
+    ],
+)
+def test_requantize(kernels, bits, run, k, rotation, smoothed):
+    codes = torch.randint(256, (3, ceil_div(k * bits, 8)), dtype=torch.uint8)
+    scale = torch.rand(ceil_div(k, run), 3).T
+    packed = Packed(codes, torch.randn(2**bits), scale, run, k, k == 5376, torch.rand(k) if smoothed else None)
+    assert_same(to_rotated_int8(packed, rotation), to_rotated_int8_torch(packed, rotation))
+
+
+@one_path
+@pytest.mark.parametrize("name", BLOCK_VALUES)
+def test_gguf_types(kernels, name):
+    kind = gguf.GGMLQuantizationType[name]
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    finite_words = torch.randn(3, 1280 // block_values, block_bytes // 2).half()
+    weight = GgufBlocks(finite_words.view(torch.uint8), name)
+    expected = gguf.dequantize(weight.blocks.flatten(1).cpu().numpy(), kind)
+    assert torch.equal(unpack_gguf(weight).cpu(), torch.from_numpy(expected))
+    assert_same(to_rotated_int8(weight, 256), to_rotated_int8_torch(weight, 256))
+
+
 @pytest.mark.parametrize(
     ("dtype", "batch", "heads", "queries", "keys", "head_dim"),
     [
         (torch.bfloat16, 2, 3, 200, 700, 128),
         (torch.bfloat16, 1, 1, 1, 1, 128),
+        (torch.bfloat16, 1, 1, 64, 129 if INTERPRETED else 4500, 128),
         (torch.bfloat16, 1, 2, 130, 128, 128),
         (torch.float32, 1, 2, 193, 300, 128),
         (torch.float16, 1, 2, 70, 257, 64),
@@ -233,6 +270,14 @@ def test_equal_scores_keep_the_earliest_tiles(kernels):
     assert error(q, v[:, :, :128].mean(2, keepdim=True).expand_as(q)) < 1e-5
 
 
+@pytest.mark.parametrize("kernels", ["auto"] if INTERPRETED else ["portable", "plain"], indirect=True)
+@pytest.mark.parametrize("kind", ["int8", "sol-int8"])
+def test_huge_scores_still_pick_their_best_key(kernels, kind):
+    """With INT8 weights, even where one unit of an integer score is worth hundreds of bits."""
+    k, v = torch.randn(2, 1, 1, 256, 128)
+    assert error(h3q.attention(3000 * k, 3000 * k, v, kind=kind, sol_tau=-1e4), v) < 0.04
+
+
 @pytest.mark.parametrize("part", range(3))
 def test_int8_attention_passes_a_nan_on(kernels, part):
     qkv = torch.randn(3, 1, 1, 600, 128).bfloat16()
@@ -254,7 +299,7 @@ def test_exact_attention(kernels, dtype, head_dim, queries, keys):
 
 
 @one_path
-@pytest.mark.parametrize("operation", [name for name in OPERATIONS if not (INTERPRETED and "sparse" in name)])
+@pytest.mark.parametrize("operation", [name for name in OPERATIONS if not (INTERPRETED and "attention" in name)])
 def test_right_kernels_pass_their_own_check(kernels, operation):
     device = torch.empty(0).device
     for variant in ["plain"] if INTERPRETED else backend_for(device).variants(operation):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import h3q
 from h3q.arithmetic import ceil_div
+from h3q.kernels.rope import Rotary
 from h3q.kernels.routing import Segment, route_torch, vsa_pattern
 from h3q.kernels.sparse import sparse_attention
 from h3q.models.dit.block import AttentionMetadata, run_block_
@@ -122,8 +123,7 @@ def test_vsa_agrees_with_comfy_kitchen(device, bits):
     assert error(ours[:, :, tiles.rows[tiles.real]], theirs[:, :, tiles.real.flatten()]) < tolerance
 
 
-@pytest.mark.slow
-@pytest.mark.skipif("H3Q_FASTVIDEO" not in os.environ, reason="set H3Q_FASTVIDEO to run this")
+@pytest.mark.needs("H3Q_FASTVIDEO")
 @pytest.mark.parametrize("slots", CUBES)
 def test_tiles_and_routes_agree_with_fastvideo(slots):
     root = os.environ["H3Q_FASTVIDEO"]
@@ -235,7 +235,7 @@ def test_a_gated_block_is_as_described(device):
     gates = (h @ w["to_gate_compress.weight"].T).chunk(2, dim=1)
     heads = zip(normed(q, w["q_norm"]), normed(k, w["k_norm"]), v, gates, strict=True)
     expected = torch.cat([described_vsa(*head, segments, 128, [0.9]) for head in heads], 1) @ w["out_proj.weight"].T
-    layout = model._layout(x.new_zeros(1060, 3), 1)
-    layout = AttentionMetadata(layout.rotary, 1, model.execution.pattern(segments, device))
+    no_rotation = Rotary(x.new_ones(1060, 48), x.new_zeros(1060, 48))
+    layout = AttentionMetadata(no_rotation, 1, model.execution.pattern(segments, device))
     result = run_block_(x.clone(), block, modulation, x.new_zeros(1060).int(), layout, model.execution)
     assert error(result - x, expected) < 1e-5

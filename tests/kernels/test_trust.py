@@ -104,8 +104,9 @@ def test_a_wrong_kernel_gives_way_to_its_twin_with_a_notice_in_every_run(card, c
 
 def test_a_wrong_variant_gives_way_to_the_next(card, caplog):
     card.faults["matmul", "hopper"] = one_wrong_value
-    assert kernel_for("matmul", CPU) == backend.OPERATIONS["matmul"][1]
+    assert kernel_for("matmul", CPU) == "mma"
     assert "matmul (hopper) is wrong" in caplog.text
+    assert "Hopper" not in backend_for(CPU).description
 
 
 def test_without_an_essential_kernel_the_whole_path_is_the_slow_one(card, caplog):

@@ -1,6 +1,12 @@
 """Stand-ins for a GPU, so that the real launchers can compile or interpret their kernels on CPU tensors."""
 
+import collections
 import contextlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -15,7 +21,9 @@ def backend_of(architecture):
     """Return the backend of an NVIDIA compute capability, such as 89, or of an AMD architecture, such as "gfx1100"."""
     if isinstance(architecture, str):
         return Backend("pretend", triton=True, amd=True)
-    return Backend("pretend", triton=True, hopper=architecture == 90, fp8=architecture >= 89)
+    return Backend(
+        "pretend", triton=True, hopper=architecture == 90, blackwell=architecture >= 100, fp8=architecture >= 89
+    )
 
 
 @contextlib.contextmanager
@@ -56,6 +64,34 @@ def compiling(architecture):
         mock.patch.object(JITFunction, "run", compile_only),
     ):
         yield kernels
+
+
+def _cuobjdump(kernel, option):
+    from triton import knobs
+
+    tool = Path(knobs.nvidia.cuobjdump.path)
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        environment = os.environ | {"PATH": str(tool.parent)}  # where it finds nvdisasm
+        return subprocess.run([tool, option, cubin], capture_output=True, text=True, check=True, env=environment).stdout
+
+
+def registers_of(kernel):
+    """Return how many registers each thread of a compiled NVIDIA kernel takes."""
+    return int(re.search(r"REG:(\d+)", _cuobjdump(kernel, "-res-usage"))[1])
+
+
+def inner_loop(kernel):
+    """Count the instructions, by opcode, in the shortest loop of an NVIDIA kernel that uses the tensor cores."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", _cuobjdump(kernel, "-sass"))
+    instructions = [(int(address, 16), opcode, operands) for address, opcode, operands in lines]
+    loops = []
+    for end, opcode, operands in instructions:
+        if opcode == "BRA":
+            start = int(re.findall(r"0x[0-9a-f]+", operands)[-1], 16)
+            loops.append([name for address, name, _ in instructions if start <= address <= end])
+    return collections.Counter(min((loop for loop in loops if {"IMMA", "HMMA"} & set(loop)), key=len))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""GGUF's block types. The gguf package defines them; on a GPU, diffusers' PyTorch versions do the same sums."""
+"""GGUF's block types. A GPU unpacks the common ones in a kernel, and most others with diffusers' PyTorch code."""
 
 import logging
 from collections.abc import Callable
@@ -8,29 +8,57 @@ import gguf
 import torch
 from torch import Tensor
 
+from h3q.arithmetic import ceil_div
 from h3q.errors import H3QError
+from h3q.formats.layout import Shape
+from h3q.kernels import requantize
+from h3q.kernels.activations import Operand
+from h3q.kernels.backend import kernel_for
+from h3q.kernels.gguf_blocks import BLOCK_VALUES, GgufBlocks, unpack_gguf
 
 log = logging.getLogger(__name__)
 
 
 def decode_rows(blocks: Tensor, name: str, rows: slice, k: int) -> Tensor:
-    """FP32 rows of k columns out of ``[blocks, bytes]``. A block may span two rows."""
+    """Return FP32 rows of k columns out of ``[blocks, bytes]``. A block may span two rows."""
     kind = gguf.GGMLQuantizationType[name]
-    values, size = gguf.GGML_QUANT_SIZES[kind]
-    first, skip = divmod(rows.start * k, values)
-    blocks = blocks[first : -(-rows.stop * k // values)]
-    if blocks.is_cuda and (dequantize := _on_gpu(kind)):
-        flat: Tensor = dequantize(blocks, values, size, torch.float32)
-    else:
-        try:
-            flat = torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), kind)).to(blocks.device)
-        except NotImplementedError:
-            raise H3QError(f"the gguf package can't decode {name}. Use a file of another type, such as Q4_K.") from None
-    return flat.flatten()[skip : skip + (rows.stop - rows.start) * k].view(-1, k)
+    block_values, _ = gguf.GGML_QUANT_SIZES[kind]
+    first_block, skipped = divmod(rows.start * k, block_values)
+    values = _decode_blocks(blocks[first_block : ceil_div(rows.stop * k, block_values)], kind)
+    wanted = (rows.stop - rows.start) * k
+    return values.flatten()[skipped : skipped + wanted].view(-1, k)
+
+
+def to_rotated_int8(blocks: Tensor, name: str, shape: Shape, rotation: int) -> Operand:
+    """Return the ConvRot INT8 codes and row scales of a weight that is stored as ``[blocks, bytes]``."""
+    n, k = shape
+    if _has_kernel(name, blocks) and k % BLOCK_VALUES[name] == 0:
+        return requantize.to_rotated_int8(GgufBlocks(blocks.unflatten(0, (n, -1)), name), rotation)
+    return requantize.quantize_rows(lambda rows: decode_rows(blocks, name, rows, k), shape, blocks.device, rotation)
+
+
+def _decode_blocks(blocks: Tensor, kind: gguf.GGMLQuantizationType) -> Tensor:
+    if _has_kernel(kind.name, blocks):
+        return unpack_gguf(GgufBlocks(blocks[None], kind.name))
+    dequantize = _on_gpu(kind) if blocks.is_cuda else None
+    if dequantize:
+        return dequantize(blocks, *gguf.GGML_QUANT_SIZES[kind], torch.float32)
+    try:
+        return torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), kind)).to(blocks.device)
+    except NotImplementedError:
+        raise H3QError(
+            f"the gguf package can't decode {kind.name}. Use a file of another type, such as Q4_K."
+        ) from None
+
+
+def _has_kernel(name: str, blocks: Tensor) -> bool:
+    # Asking only about a GPU spares the validator a notice about the slow path.
+    return name in BLOCK_VALUES and blocks.is_cuda and kernel_for("unpack_gguf", blocks.device) is not None
 
 
 @cache
 def _on_gpu(kind: gguf.GGMLQuantizationType) -> Callable[..., Tensor] | None:
+    """Return diffusers' function for a type, if it has one."""
     from diffusers.quantizers.gguf.utils import dequantize_functions
 
     if kind not in dequantize_functions:

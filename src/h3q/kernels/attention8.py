@@ -139,15 +139,14 @@ def attend_head_torch(
         best = scores.amax(2, keepdim=True)
         level = best.maximum(best.cummax(1).values - REACH)
         if value_type == torch.int8:
-            summed = torch.exp2((scores - level) / STEPS_PER_BIT) * TOP_WEIGHT[value_type]
-            weights = summed.round()
+            weights = (torch.exp2((scores - level) / STEPS_PER_BIT) * TOP_WEIGHT[value_type]).round_()
         else:
             codes = (scores + (TOP_CODE - level)).round_().clamp_(min=0)
-            weights = summed = codes.byte().view(value_type).float()
+            weights = codes.byte().view(value_type).float()
         top = level.amax(1, keepdim=True)
-        tile_weight = torch.exp2((level - top) / STEPS_PER_BIT)
-        mass = (summed * tile_weight).flatten(1) @ real
-        out[rows] = (weights * tile_weight).flatten(1) @ v_codes / mass[:, None]
+        weights = (weights * torch.exp2((level - top) / STEPS_PER_BIT)).flatten(1)
+        mass = weights @ real
+        out[rows] = weights @ v_codes / mass[:, None]
         log_mass[rows] = top.flatten() / STEPS_PER_BIT + torch.log2(mass / TOP_WEIGHT[value_type])
     return out * v_scale + v_offset, log_mass
 

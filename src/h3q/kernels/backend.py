@@ -20,12 +20,15 @@ Variant = Literal["hopper", "mma", "plain"]
 OPERATIONS: dict[str, tuple[Variant, ...]] = {
     "quantize": ("plain",),
     "norm_rope": ("plain",),
-    "matmul": ("hopper", "plain"),
+    "matmul": ("hopper", "mma", "plain"),
     "exact_attention": ("plain",),
-    "int8_attention": ("hopper", "plain"),
+    "int8_attention": ("hopper", "mma", "plain"),
     "sparse_attention": ("plain",),
-    "sparse_int8_attention": ("hopper", "plain"),
+    "sparse_int8_attention": ("hopper", "mma", "plain"),
     "unpack": ("plain",),
+    "unpack_gguf": ("plain",),
+    "requantize": ("plain",),
+    "requantize_gguf": ("plain",),
 }
 # Every block needs these, so they are checked before the backend is chosen. The rest are checked at their first use.
 ESSENTIAL_OPERATIONS = ("quantize", "norm_rope", "matmul")
@@ -38,6 +41,7 @@ class Backend:
     description: str
     triton: bool = False  # without it, the twins run
     hopper: bool = False
+    blackwell: bool = False  # the RTX 50 generation
     fp8: bool = False  # the card has FP8 tensor cores
     amd: bool = False
     remedy: str | None = None  # on the slow path: what would bring the kernels back, as a sentence
@@ -87,22 +91,33 @@ def unchecked_backend(device: torch.device) -> Backend:
     if obstacle:
         return _slow_backend(device, obstacle.cause, obstacle.remedy)
 
-    name = torch.cuda.get_device_name(device)
     if torch.version.hip:
-        return Backend(f"Triton for AMD on {name}", triton=True, amd=True)
+        return Backend(f"Triton for AMD on {torch.cuda.get_device_name(device)}", triton=True, amd=True)
+    return _nvidia_backend(device, allow_hopper=wanted == "auto")
+
+
+def _nvidia_backend(device: torch.device, allow_hopper: bool) -> Backend:
+    name = torch.cuda.get_device_name(device)
     capability = torch.cuda.get_device_capability(device)
     fp8 = capability >= (8, 9)
-    if capability[0] == 9 and wanted == "auto":
+    if capability[0] == 9 and allow_hopper:
         return Backend(f"Triton and Gluon for Hopper on {name}", triton=True, hopper=True, fp8=fp8)
-    return Backend(f"Triton with pipelined loads on {name}", triton=True, fp8=fp8)
+    # Unless told not to, Triton gives Hopper's own wgmma to every kernel that isn't written for mma.sync.
+    is_mixed = capability[0] == 9 and os.environ.get("DISABLE_MMA_V3") != "1"
+    instructions = "mma.sync and wgmma" if is_mixed else "mma.sync"
+    return Backend(
+        f"Triton and Gluon for {instructions} on {name}", triton=True, blackwell=capability[0] >= 10, fp8=fp8
+    )
 
 
 def _checked(backend: Backend, device: torch.device) -> Backend:
-    """Return the backend if its essential kernels are right, and otherwise the slow path."""
+    """Return the backend if its essential kernels are right, and otherwise a slower one."""
     trust.precompile([(operation, backend.variants(operation)[0]) for operation in ESSENTIAL_OPERATIONS], device)
     for operation in ESSENTIAL_OPERATIONS:
         if _first_trusted(backend, operation, device) is None:
             return _slow_backend(device, f"the {operation} kernel fails its check", requirements.wrong_kernel_remedy())
+    if backend.hopper and _first_trusted(backend, "matmul", device) != "hopper":
+        return _nvidia_backend(device, allow_hopper=False)
     return backend
 
 

@@ -52,7 +52,7 @@ def sparse_attention_kernel(
         lists, pooled = routing.route(q_means, summary, pattern)
         inputs = attention8_inputs.Inputs(q_copy, k_copy, v_copy, units, units, k_centre=summary.k_centre)
     launcher_of(variant)(inputs, out, lists)
-    return pooled.unflatten(0, q.shape[:2])
+    return torch.unflatten(pooled, 0, q.shape[:2])
 
 
 def sparse_attention_torch(

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from h3q.arithmetic import ceil_div
-from h3q.kernels import activations, attention8, exact_attention, matmul, rope, sparse, unpack
+from h3q.kernels import activations, attention8, exact_attention, gguf_blocks, matmul, requantize, rope, sparse, unpack
 from h3q.kernels.activations import Encoding, Operand
 from h3q.kernels.backend import Variant
 from h3q.kernels.elementwise import Norm, Residual
 from h3q.kernels.routing import Segment, sol_pattern, vsa_pattern
 from h3q.kernels.triton import activations as activations_kernel
 from h3q.kernels.triton import exact_attention as exact_attention_kernel
+from h3q.kernels.triton import gguf_blocks as gguf_kernel
 from h3q.kernels.triton import matmul as matmul_kernel
+from h3q.kernels.triton import requantize as requantize_kernel
 from h3q.kernels.triton import rope as rope_kernel
 from h3q.kernels.triton import unpack as unpack_kernel
 
@@ -27,6 +29,7 @@ from h3q.kernels.triton import unpack as unpack_kernel
 LAST_BIT = 1e-3
 # Float sums in another order, rounded to BF16; or a few flipped 8-bit codes. Quantization itself costs 2% to 4%.
 ROUNDING = 6e-3
+_FP16_EXPONENT = 0x7C00
 
 
 class Case(NamedTuple):
@@ -201,6 +204,39 @@ def _unpack(random: Random, variant: Variant, bits: int, run: int, columns: int,
     )
 
 
+def _gguf_weight(random: Random, name: str, columns: int) -> gguf_blocks.GgufBlocks:
+    """Return random blocks. Every word is made a finite FP16 number, since some of them are scales."""
+    import gguf
+
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    words = random.integers(-(2**15), 2**15, 5, columns // block_values, block_bytes // 2, dtype=torch.int16)
+    not_finite = (words & _FP16_EXPONENT) == _FP16_EXPONENT
+    return gguf_blocks.GgufBlocks(torch.where(not_finite, words ^ 0x4000, words).view(torch.uint8), name)
+
+
+def _unpack_gguf(random: Random, variant: Variant, name: str) -> Case:
+    weight = _gguf_weight(random, name, 1024)
+    return Case(name, lambda: gguf_kernel.unpack_gguf(weight), lambda: gguf_blocks.unpack_gguf_torch(weight), 0)
+
+
+def _requantize(random: Random, variant: Variant, bits: int, run: int, columns: int) -> Case:
+    packed = _packed(random, bits, run, columns)._replace(even_is_high=bits == 4)
+    return _requantize_case(f"{bits}-bit codes", packed)
+
+
+def _requantize_gguf(random: Random, variant: Variant, name: str, columns: int) -> Case:
+    return _requantize_case(name, _gguf_weight(random, name, columns))
+
+
+def _requantize_case(name: str, source: requantize.Source) -> Case:
+    return Case(
+        f"{source.columns} columns of {name}",
+        lambda: _dequantized(requantize_kernel.to_rotated_int8(source, 256)),
+        lambda: _dequantized(requantize.to_rotated_int8_torch(source, 256)),
+        LAST_BIT,
+    )
+
+
 _BF16, _FP16, _FP32, _INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
 _Arguments = list[tuple[object, ...]]
 
@@ -236,5 +272,13 @@ _CASES: dict[str, tuple[Callable[..., Case], _Arguments, _Arguments]] = {
         _unpack,
         [(4, 16, 5376, _BF16), (4, 16, 5376, _INT8)],
         [(6, 32, 2176, _INT8), (8, 32, 77, _BF16), (8, 300, 300, _FP32)],
+    ),
+    # Each GGUF type has code of its own, so the quick check covers them all; the two operations share that code.
+    "unpack_gguf": (_unpack_gguf, [(name,) for name in gguf_blocks.BLOCK_VALUES], []),
+    "requantize": (_requantize, [(4, 16, 5376), (8, 5376, 5376)], [(4, 16, 14336), (8, 32, 7168)]),
+    "requantize_gguf": (
+        _requantize_gguf,
+        [("Q4_K", 5376)],
+        [("Q6_K", 14336), *((name, 7168) for name in gguf_blocks.BLOCK_VALUES)],
     ),
 }

@@ -1,81 +1,85 @@
-"""Attention in plain Triton, dense or block-sparse: in 8 bits with INT8 values, or in its inputs' dtype."""
+"""Attention in plain Triton, dense or block-sparse: in its inputs' dtype, or in 8 bits where no Gluon kernel runs."""
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from h3q.kernels import attention8
-from h3q.kernels.triton import elementwise
-from h3q.kernels.triton.attention8_inputs import Inputs
+from h3q.kernels.attention8 import score_scale
+from h3q.kernels.backend import backend_for
+from h3q.kernels.triton import elementwise, softmax
+from h3q.kernels.triton.attention8_inputs import Inputs, Scales
 from h3q.kernels.triton.launch import launch
-from h3q.kernels.triton.routing import Lists
+from h3q.kernels.triton.routing import NO_LISTS, Lists
 
-_REACH = tl.constexpr(attention8.REACH)
-_BITS_PER_STEP = tl.constexpr(1 / attention8.STEPS_PER_BIT)
-_TOP_WEIGHT = tl.constexpr(attention8.TOP_WEIGHT[torch.int8])
+
+class _Tuning(NamedTuple):
+    rows: int  # queries in a program
+    width: int  # channels that the second product makes at a time
+    stages: int
+
+
+_FP32 = _Tuning(rows=32, width=128, stages=1)
+_HOPPER = _Tuning(rows=64, width=128, stages=3)
+# On mma.sync, a product that is wider than tall makes Triton share the keys among the warps, which is slow. With two
+# stages, two programs fit an RTX card's multiprocessor.
+_OTHER = _Tuning(rows=64, width=64, stages=2)
+_BLACKWELL = _Tuning(rows=64, width=32, stages=2)  # any wider, and it spills registers
+_NO_SCALES = Scales._make([None] * len(Scales._fields))
 
 
 def attend(inputs: Inputs, out: Tensor, lists: Lists | None = None) -> None:
+    """Launch the loop over the keys: all of them, or those that ``lists`` names."""
     heads, slots, head_dim = inputs.q.shape
     tiles, tile = inputs.keys.rows.shape
-    size = inputs.q.element_size()
-    listed_rows = slots // lists.counts.shape[1] if lists else tile
-    rows = 32 if size == 4 else tile
+    backend = backend_for(out.device)
+    if inputs.q.element_size() == 4:
+        tuning = _FP32
+    elif backend.hopper:
+        tuning = _HOPPER
+    elif backend.blackwell:
+        tuning = _BLACKWELL
+    else:
+        tuning = _OTHER
     launch(
-        _attention8_kernel, (slots // rows, heads), out.device,
-        inputs.q, inputs.k, inputs.v, inputs.keys.sizes, inputs.k_centre, *inputs.scales or (None,) * 4,
-        *lists or (None,) * 4, out, inputs.queries.rows, tiles, out.shape[1], *out.stride()[:3],
-        FACTOR=attention8.score_scale(head_dim) * head_dim, DIM=head_dim, ROWS=rows, LISTED_ROWS=listed_rows, TILE=tile,
-        num_warps=max(4, rows // 16), num_stages=1 if size == 4 else 3, enable_reflect_ftz=True,
+        _attention8_kernel, (slots // tuning.rows, heads), out.device,
+        inputs.q, inputs.k, inputs.v, inputs.keys.sizes, inputs.k_centre, inputs.scales or _NO_SCALES,
+        lists or NO_LISTS, out, inputs.queries.rows, tiles, out.shape[1], *out.stride()[:3],
+        FACTOR=score_scale(head_dim) * head_dim, DIM=head_dim, ROWS=tuning.rows, TILE=tile,
+        SLICES=max(1, head_dim // tuning.width), LISTED_ROWS=slots // lists.counts.shape[1] if lists else tile,
+        num_warps=4, num_stages=tuning.stages, enable_reflect_ftz=True,
     )  # fmt: skip
 
 
 @triton.jit
-def rescale(best: tl.tensor, top: tl.tensor, level: tl.tensor) -> tl.tuple:
-    """Move a row's sums to the level of a tile's ``best`` score. Returns the new top and level, and the sums' factor.
-
-    Keeping the sums in the units of the latest tile lets each tile use the whole range of its codes at no extra cost.
-    """
-    top = tl.maximum(top, best)
-    new_level = tl.maximum(best, top - _REACH, propagate_nan=tl.PropagateNan.ALL)
-    return top, new_level, tl.exp2((level - new_level) * _BITS_PER_STEP)
-
-
-@triton.jit
-def tail_share(mass: tl.tensor, level: tl.tensor, tail_mass: tl.tensor) -> tl.tensor:
-    """The part of each row's attention that goes to the pooled tiles. ``mass`` counts a key at ``level`` as one."""
-    return 1 / (1 + mass * tl.exp2(level * _BITS_PER_STEP - tail_mass))
-
-
-@triton.jit
-def in_stored_order(weights: tl.tensor) -> tl.tensor:
-    """``attention8_inputs.stored_order``. It only renames registers."""
-    ROWS: tl.constexpr = weights.shape[0]
-    TILE: tl.constexpr = weights.shape[1]
-    return weights.reshape(ROWS, TILE // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, TILE)
-
-
-@triton.jit
 def _add_tile(state: tl.tuple, given: tl.tuple, k_scale_ptr: tl.tensor, tile: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """``size`` is None for a tile that is known to be full."""
-    total, mass, top, level = state
+    """Add a tile of keys to the running sums. A full tile has no ``size``, and float keys have no scale."""
+    totals, mass, top, level = state
     q, scale, k_ptrs, v_ptrs = given
+    start = tile * k_ptrs.numel
     if k_scale_ptr is not None:
         scale *= tl.load(k_scale_ptr + tile)
-    scores = tl.dot(q, tl.load(k_ptrs + tile * k_ptrs.numel), input_precision="ieee")
-    top, level, factor = rescale(tl.max(scores, 1).to(tl.float32) * scale, top, level)
-    shift = 6.988684686772166 - level * _BITS_PER_STEP  # log2(127)
-    weights = tl.exp2(tl.fma(scores.to(tl.float32), (scale * _BITS_PER_STEP)[:, None], shift[:, None]))
+    scores = tl.dot(q, tl.load(k_ptrs + start), input_precision="ieee")
+    top, level, factor = softmax.rescale(tl.max(scores, 1).to(tl.float32) * scale, top, level)
+    bits = scale * softmax.BITS_PER_STEP
+    weights = tl.exp2(tl.fma(scores.to(tl.float32), bits[:, None], softmax.int8_shift(bits, level)[:, None]))
+    if k_scale_ptr is not None:
+        biased = tl.minimum(weights, softmax.INT8_TOP_WEIGHT) + elementwise.ROUNDING_BIAS
+        codes = softmax.in_stored_order(biased.to(tl.int32, bitcast=True).to(tl.int8))
+        weights = biased - elementwise.ROUNDING_BIAS
     real = weights if size is None else tl.where((tl.arange(0, scores.shape[1]) < size)[None, :], weights, 0.0)
     mass = mass * factor + tl.sum(real, 1)
-    v = tl.load(v_ptrs + tile * v_ptrs.numel)
-    if k_scale_ptr is None:
-        total = tl.dot(weights.to(v.dtype), v, total * factor[:, None], input_precision="ieee")
-    else:
-        part = tl.dot(in_stored_order(elementwise.round_to_int8(tl.minimum(weights, _TOP_WEIGHT))), v)
-        total = tl.fma(total, factor[:, None], part.to(tl.float32))
-    return total, mass, top, level
+
+    new_totals: tl.tuple = ()
+    for index in tl.static_range(len(totals)):
+        v = tl.load(v_ptrs[index] + start)
+        if k_scale_ptr is None:
+            total = tl.dot(weights.to(v.dtype), v, totals[index] * factor[:, None], input_precision="ieee")
+        else:
+            total = tl.fma(totals[index], factor[:, None], tl.dot(codes, v).to(tl.float32))
+        new_totals += (total,)
+    return new_totals, mass, top, level
 
 
 @triton.jit(do_not_specialize=["tiles", "heads"])
@@ -85,14 +89,8 @@ def _attention8_kernel(
     v_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
     k_centre_ptr: tl.tensor,
-    q_scale_ptr: tl.tensor,
-    k_scale_ptr: tl.tensor,
-    v_scale_ptr: tl.tensor,
-    v_offset_ptr: tl.tensor,
-    units_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    tail_ptr: tl.tensor,
-    tail_mass_ptr: tl.tensor,
+    scales: tl.tuple,
+    lists: tl.tuple,
     out_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     tiles: tl.tensor,
@@ -105,45 +103,55 @@ def _attention8_kernel(
     ROWS: tl.constexpr,
     LISTED_ROWS: tl.constexpr,
     TILE: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
-    """Padding repeats a real query, so it stores the same result again."""
-    if units_ptr is not None and tl.load(sizes_ptr + tl.program_id(0) * ROWS // TILE) == 0:
+    if lists.units is not None and tl.load(sizes_ptr + tl.program_id(0) * ROWS // TILE) == 0:
         return
+    WIDTH: tl.constexpr = DIM // SLICES
     head = tl.program_id(1).to(tl.int64)
     slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    head_start = head * tl.num_programs(0) * ROWS
     key = tl.arange(0, TILE)
     channel = tl.arange(0, DIM)
-    before = head * tl.num_programs(0) * ROWS
-    q = tl.load(q_ptr + (before + slot)[:, None] * DIM + channel[None, :])
+    q = tl.load(q_ptr + (head_start + slot)[:, None] * DIM + channel[None, :])
     k_ptrs = k_ptr + head * tiles * TILE * DIM + key[None, :] * DIM + channel[:, None]
     v_ptr += head * tiles * TILE * DIM
-    if k_scale_ptr is None:
-        given = q, tl.full((ROWS,), FACTOR, tl.float32), k_ptrs, v_ptr + key[:, None] * DIM + channel[None, :]
-    else:
-        given = q, tl.load(q_scale_ptr + before + slot), k_ptrs, v_ptr + channel[None, :] * TILE + key[:, None]
-        k_scale_ptr += head * tiles
+    v_ptrs: tl.tuple = ()
+    totals: tl.tuple = ()
+    for index in tl.static_range(SLICES):
+        column = index * WIDTH + tl.arange(0, WIDTH)[None, :]
+        # 8-bit values are stored transposed.
+        v_ptrs += (v_ptr + (key[:, None] * DIM + column if scales.v is None else column * TILE + key[:, None]),)
+        totals += (tl.zeros((ROWS, WIDTH), tl.float32),)
+    q_scale = tl.full((ROWS,), FACTOR, tl.float32) if scales.q is None else tl.load(scales.q + head_start + slot)
+    k_scale_ptr = None if scales.k is None else scales.k + head * tiles
+    given = q, q_scale, k_ptrs, v_ptrs
 
-    lowest = tl.full((ROWS,), -1e30, tl.float32)
-    state = tl.zeros((ROWS, DIM), tl.float32), tl.zeros((ROWS,), tl.float32), lowest, lowest
-    listed = (before + tl.program_id(0) * ROWS) // LISTED_ROWS
-    if units_ptr is None:
+    lowest = tl.full((ROWS,), softmax.LOWEST, tl.float32)
+    state = totals, tl.zeros((ROWS,), tl.float32), lowest, lowest
+    listed = (head_start + tl.program_id(0) * ROWS) // LISTED_ROWS
+    if lists.units is None:
         for tile in range(tiles - 1):
             state = _add_tile(state, given, k_scale_ptr, tile, None)
         state = _add_tile(state, given, k_scale_ptr, tiles - 1, tl.load(sizes_ptr + tiles - 1))
     else:
-        for turn in range(tl.load(counts_ptr + listed)):
-            tile = tl.load(units_ptr + listed * tiles + turn)
+        for step in range(tl.load(lists.counts + listed)):
+            tile = tl.load(lists.units + listed * tiles + step)
             state = _add_tile(state, given, k_scale_ptr, tile, tl.load(sizes_ptr + tile))
 
-    total, mass, _, level = state
-    out = total / mass[:, None]
-    if k_scale_ptr is not None:
-        out *= tl.load(v_scale_ptr + head * DIM + channel)[None, :]
-        out += tl.load(v_offset_ptr + head * DIM + channel)[None, :]
-    if tail_ptr is not None:
+    totals, mass, _, level = state
+    if lists.tail is not None:
         if k_centre_ptr is not None:
             level -= FACTOR * tl.sum(q * tl.load(k_centre_ptr + head * DIM + channel)[None, :], 1)
-        share = tail_share(mass / _TOP_WEIGHT, level, tl.load(tail_mass_ptr + listed))
-        out += share[:, None] * (tl.load(tail_ptr + listed * DIM + channel)[None, :] - out)
-    out_ptr += head // heads * batch_stride + head % heads * head_stride + channel[None, :]
-    tl.store(out_ptr + tl.load(rows_ptr + slot).to(tl.int64)[:, None] * token_stride, out.to(out_ptr.dtype.element_ty))
+        share = softmax.tail_share(mass / softmax.INT8_TOP_WEIGHT, level, tl.load(lists.tail_mass + listed))
+    # Padding repeats a real query, so it stores the same result again.
+    out_ptr += head // heads * batch_stride + head % heads * head_stride
+    out_ptr += tl.load(rows_ptr + slot).to(tl.int64)[:, None] * token_stride
+    for index in tl.static_range(SLICES):
+        column = index * WIDTH + tl.arange(0, WIDTH)[None, :]
+        out = totals[index] / mass[:, None]
+        if scales.v is not None:
+            out = out * tl.load(scales.v + head * DIM + column) + tl.load(scales.v_offset + head * DIM + column)
+        if lists.tail is not None:
+            out += share[:, None] * (tl.load(lists.tail + listed * DIM + column) - out)
+        tl.store(out_ptr + column, out.to(out_ptr.dtype.element_ty))

@@ -13,11 +13,12 @@ from h3q.kernels.attention8 import rotation, score_scale
 from h3q.kernels.elementwise import divided, pairwise_sum
 from h3q.kernels.tiles import Tiles
 from h3q.kernels.triton import elementwise
-from h3q.kernels.triton.launch import launch, unit_stride
+from h3q.kernels.triton.launch import is_amd, launch, unit_stride
 from h3q.kernels.triton.summaries import Summary, locate_tile
 
 _MIN_SCALE = tl.constexpr(MIN_SCALE)
-_HEADS = 8  # that a program rotates in turn, so that it loads the matrix once
+_HEADS = 14  # that a program rotates in turn, so that it loads the matrix once
+_ROTATE_STAGES = {64: 3, 128: 2}  # for each size of tile
 
 
 class Scales(NamedTuple):
@@ -82,7 +83,7 @@ def _quantize_rotated(x: Tensor, tiles: Tiles, centre: Tensor | None) -> tuple[T
         _rotate_kernel, (count * ceil_div(heads, _HEADS), batch), x.device,
         x, tiles.rows, codes, scale, rotation(head_dim, x.device), centre, count, heads, *x.stride()[:3],
         FACTOR=score_scale(head_dim), DIM=head_dim, TILE=slots, HEADS=_HEADS,
-        num_warps=slots // 16, num_stages=1,
+        num_warps=slots // 16, num_stages=1 if is_amd() or x.element_size() > 2 else _ROTATE_STAGES[slots],
     )  # fmt: skip
     return codes, scale
 

@@ -21,10 +21,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from h3q.arithmetic import ceil_div
 from h3q.kernels import attention8
 from h3q.kernels.triton import hopper
-from h3q.kernels.triton.attention8 import in_stored_order, rescale, tail_share
 from h3q.kernels.triton.attention8_inputs import Inputs, stored_order
 from h3q.kernels.triton.launch import launch
 from h3q.kernels.triton.routing import NO_LISTS, Lists
+from h3q.kernels.triton.softmax import in_stored_order, rescale, tail_share
 
 ROWS = hopper.WARPGROUP_ROWS
 TOP_CODE = gl.constexpr(attention8.TOP_CODE)

@@ -21,10 +21,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from h3q.arithmetic import ceil_div
 from h3q.kernels.triton import elementwise, hopper
 from h3q.kernels.triton.launch import launch
-from h3q.kernels.triton.matmul_tile import Scaling, Target, locate_tile, scale_sums, store_tile
+from h3q.kernels.triton.matmul_tile import STRIP, Scaling, Target, locate_strip, locate_tile, scale_sums, store_tile
 
 ROWS = hopper.WARPGROUP_ROWS
-STRIP = gl.constexpr(128)
 DEPTH_BYTES = gl.constexpr(128)
 GROUPS = gl.constexpr(2)
 STAGES = gl.constexpr(4)
@@ -86,14 +85,6 @@ def _hopper_matmul_kernel(
 
 
 @gluon.jit
-def _strip(column_tile: gl.tensor, HALF: gl.constexpr, n: gl.tensor, SWIGLU: gl.constexpr) -> gl.tuple:
-    """Return the part and first column of one half of a tile. For SwiGLU the halves are the gate and the value."""
-    strips = gl.cdiv(n, STRIP)
-    strip = HALF * strips + column_tile if SWIGLU else 2 * column_tile + HALF
-    return strip // strips, strip % strips * STRIP
-
-
-@gluon.jit
 def _load(
     shared: gl.tuple,
     sizes: gl.tuple,
@@ -109,8 +100,8 @@ def _load(
     step = 0
     for tile in range(gl.program_id(0), down * across, gl.num_programs(0)):
         row_tile, column_tile = locate_tile(tile, down, across)
-        left_part, left = _strip(column_tile, 0, n, SWIGLU)
-        right_part, right = _strip(column_tile, 1, n, SWIGLU)
+        left_part, left = locate_strip(column_tile, 0, n, SWIGLU)
+        right_part, right = locate_strip(column_tile, 1, n, SWIGLU)
         b_rows = left_part * part_rows + left, right_part * part_rows + right
         for start in range(0, k, a_tiles.shape[2]):
             stage = hopper.claim(full, empty, step, (GROUPS * ROWS + 2 * STRIP) * DEPTH_BYTES)
@@ -159,7 +150,7 @@ def _multiply(
         row_tile, column_tile = locate_tile(tile, down, across)
         first_row = (row_tile * GROUPS + GROUP) * ROWS
         for half in gl.static_range(2):
-            part, first = _strip(column_tile, half, n, SWIGLU)
+            part, first = locate_strip(column_tile, half, n, SWIGLU)
             end = gl.where(part < parts, n, 0)  # an odd number of strips leaves the last half empty
             rows, columns = _indices(first_row, first, SUMS)
             y = scale_sums(halves[half], scaling, rows, part, columns, m, end).to(target.out.dtype.element_ty)

@@ -1,5 +1,7 @@
 """The GEMM for INT8, FP8 and float operands. Each output sums over K in one fixed order, whatever M and N are."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -61,13 +63,22 @@ def matmul(
         out = a.new_empty((len(a), n if swiglu else parts * n), dtype=dtype)
         target = Target(out, out.stride(0), None, 0, None)
 
+    _launcher(variant, a, b)(a, b, scaling, target, swiglu)
+    return target.out
+
+
+def _launcher(variant: Variant, a: Tensor, b: Tensor) -> Callable[[Tensor, Tensor, Scaling, Target, bool], None]:
+    """Return the variant's launcher if it takes these operands. Only exact products may choose by shape."""
     if variant == "hopper" and a.dtype != torch.float32:
         from h3q.kernels.triton import hopper_matmul
 
-        hopper_matmul.multiply(a, b, scaling, target, swiglu)
-    else:
-        multiply(a, b, scaling, target, swiglu)
-    return target.out
+        return hopper_matmul.multiply
+    if variant == "mma":
+        from h3q.kernels.triton import mma_matmul
+
+        if mma_matmul.accepts(a, b):
+            return mma_matmul.multiply
+    return multiply
 
 
 def multiply(a: Tensor, b: Tensor, scaling: Scaling, target: Target, swiglu: bool) -> None:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+STRIP = tl.constexpr(128)  # the Gluon kernels' tiles are two strips of this many columns
 _BAND = tl.constexpr(16)  # row tiles that walk the weight together, sharing it in the L2 cache
 
 
@@ -37,6 +38,14 @@ def locate_tile(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple
     height = tl.minimum(down - first, _BAND)
     inside = tile % (_BAND * across)
     return first + inside % height, inside // height
+
+
+@triton.jit
+def locate_strip(column_tile: tl.tensor, HALF: tl.constexpr, n: tl.tensor, SWIGLU: tl.constexpr) -> tl.tuple:
+    """Return the part and first column of one half of a tile. For SwiGLU the halves are the gate and the value."""
+    strips = tl.cdiv(n, STRIP)
+    strip = HALF * strips + column_tile if SWIGLU else 2 * column_tile + HALF
+    return strip // strips, strip % strips * STRIP
 
 
 @triton.jit
