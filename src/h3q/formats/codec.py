@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from h3q.formats import fp8, int4, int8, nvfp4
+from h3q.formats.int8_at_use import Int8AtUse
 from h3q.formats.layout import Format, Shape
 from h3q.formats.tables import TILE_ROWS
 from h3q.kernels.activations import Encoding, Operand
 from h3q.kernels.backend import backend_for
 from h3q.kernels.elementwise import row_batches
+from h3q.kernels.gguf_blocks import BLOCK_VALUES
 from h3q.kernels.matmul import matmul
+from h3q.kernels.requantize import to_rotated_int8
 from h3q.kernels.rotation import rotate
 from h3q.kernels.unpack import Packed, unpack, unpack_torch
 
@@ -36,6 +39,7 @@ _PACKED_VIEWS = {
 _THROUGH_INT8 = ("w4a8", "w6a8")  # these unpack to INT8 codes with a scale for each row
 _LARGEST_ROTATION_MATRIX = 256  # larger groups are rotated by butterflies
 _BATCH_VALUES = 2**24  # the most in one of `row_batches`
+_REQUANTIZING_BYTES_PER_VALUE = 24  # a batch in FP32, and the rotation's and quantization's copies of it
 _BATCH_BYTES_PER_VALUE = 20  # a bound on PyTorch's temporaries for a batch: five of FP32 or INT32
 
 
@@ -64,6 +68,8 @@ def packed(tensors: Tensors, fmt: Format, shape: Shape) -> Packed:
 
 def activation_encoding(fmt: Format, device: torch.device) -> Encoding | None:
     """Return how a layer's input is quantized, or None if its weight is dequantized instead."""
+    if isinstance(fmt, Int8AtUse):
+        return Encoding(torch.int8, fmt.int8_rotation)
     if fmt.full_precision:
         return None
     if fmt.name in ("int8", *_THROUGH_INT8):
@@ -75,6 +81,8 @@ def activation_encoding(fmt: Format, device: torch.device) -> Encoding | None:
 
 def operand(tensors: Tensors, fmt: Format, shape: Shape) -> Operand:
     """Return a weight as 8-bit codes with a scale for each row, to multiply an input in ``activation_encoding``."""
+    if isinstance(fmt, Int8AtUse) and fmt.is_requantized:
+        return _requantized(tensors, fmt, shape)
     view = packed(tensors, fmt, shape)
     if fmt.name in _THROUGH_INT8:
         return Operand(_unpack(view, torch.int8), tensors["weight_s_channel"].float())
@@ -82,6 +90,24 @@ def operand(tensors: Tensors, fmt: Format, shape: Shape) -> Operand:
     if fmt.name == "w4a4":
         return Operand(_unpack(view._replace(scale=torch.ones_like(view.scale)), torch.int8), row_scale)
     return Operand(view.codes.view(torch.int8 if fmt.name == "int8" else torch.float8_e4m3fn), row_scale)
+
+
+def requantizing_bytes(fmt: Format, shape: Shape, device: torch.device) -> int:
+    """Return a bound on the temporaries of ``operand`` where no kernel turns the weight into INT8 in one pass."""
+    if not (isinstance(fmt, Int8AtUse) and fmt.is_requantized):
+        return 0
+    if backend_for(device).triton and (not fmt.is_gguf or fmt.name in BLOCK_VALUES):
+        return 0
+    first_batch = next(row_batches(shape if device.type == "cpu" else torch.empty(shape, device="meta")))
+    return int(first_batch.stop) * shape[1] * _REQUANTIZING_BYTES_PER_VALUE
+
+
+def _requantized(tensors: Tensors, fmt: Int8AtUse, shape: Shape) -> Operand:
+    if fmt.is_gguf:
+        from h3q.formats import ggml
+
+        return ggml.to_rotated_int8(tensors["weight"], fmt.name, shape, fmt.int8_rotation)
+    return to_rotated_int8(packed(tensors, fmt, shape), fmt.int8_rotation)
 
 
 def stored_rows(tensors: Tensors, fmt: Format, shape: Shape) -> Callable[[slice], Tensor]:

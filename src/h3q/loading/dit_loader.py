@@ -17,6 +17,7 @@ from h3q.checkpoint.lora import Lora, LoraSpec, read_loras
 from h3q.checkpoint.source import Checkpoint
 from h3q.errors import H3QError, listing, printable
 from h3q.formats.codec import activation_encoding
+from h3q.formats.int8_at_use import Int8AtUse, int8_at_use
 from h3q.formats.layout import Format
 from h3q.kernels.attention import check_kind
 from h3q.kernels.backend import backend_for
@@ -88,6 +89,8 @@ class DitLoader:
         if found:
             layers = validated_layers(adapted)
         formats = plan_formats(layers, quantize) if quantize else {}
+        if quantize == "int8":
+            layers = {name: _multiplied_in_int8(layer) for name, layer in layers.items()}
         return DitLoader(adapted, layers, formats, found, adapters, dtype, checkpoint.tensors)
 
     def block_formats(self) -> list[Format | None]:
@@ -97,7 +100,12 @@ class DitLoader:
     def describe(self) -> str:
         """Return a phrase that names the blocks' formats."""
         names = " and ".join(sorted({fmt.name if fmt else "float" for fmt in self.block_formats()}))
-        return f"{names} weights, quantized while loading" if self.formats else f"{names} weights"
+        phrases = [f"{names} weights"]
+        if self.formats:
+            phrases.append("quantized while loading")
+        if any(isinstance(fmt, Int8AtUse) for fmt in self.block_formats()):
+            phrases.append("run as INT8")
+        return ", ".join(phrases)
 
     def needs(self, device: torch.device) -> MemoryEstimator:
         """Return what the transformer takes in memory, adapters included, without reading a weight."""
@@ -372,7 +380,12 @@ class DitLoader:
         slow = [fmt.name for fmt in self.block_formats() if fmt and not activation_encoding(fmt, device)]
         if slow:
             names = " and ".join(sorted(set(slow)))
-            log.warning("%d layers in %s are dequantized at every step, which is slower than INT8", len(slow), names)
+            log.warning(
+                "%d layers in %s are dequantized at every step, which is slower than INT8; "
+                'quantize="int8" runs them as INT8',
+                len(slow),
+                names,
+            )
         requantized = [name for name in self._merges if self.layers[name].format]
         if requantized:
             log.warning(
@@ -395,6 +408,13 @@ def _check_extras(checkpoint: Checkpoint, layers: Mapping[str, Layer]) -> None:
     input_scales = [f"{name}.input_scale" for name, layer in layers.items() if "input_scale" in layer.tensors]
     if input_scales:
         log.warning("h3q scales each token by itself or not at all, so it doesn't apply %s", listing(input_scales, 2))
+
+
+def _multiplied_in_int8(layer: Layer) -> Layer:
+    """Mark a block's packed layer to become INT8 at each use. Any other layer is returned as it is."""
+    if layer.format is None or not BLOCK_LINEAR.fullmatch(layer.name):
+        return layer
+    return replace(layer, format=int8_at_use(layer.format, layer.shape[1]))
 
 
 def _norms_of(block: str, tensors: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from h3q.checkpoint.inventory import Layer
-from h3q.formats.codec import activation_encoding
+from h3q.formats.codec import activation_encoding, requantizing_bytes
+from h3q.formats.int8_at_use import Int8AtUse
 from h3q.formats.layout import Format
 from h3q.kernels.attention8 import KEY_TILE
 from h3q.kernels.backend import backend_for
@@ -30,13 +31,15 @@ class _LayerCost(NamedTuple):
     quantized_row: int  # the same if that is a quantized copy, and otherwise 0
     lora_row: int  # a row of a LoRA's output, or 0
     unpacked: int  # the part of its weight that exists only while it runs
+    scratch: int  # temporaries while that part is made
 
 
 def _layer_cost(layer: Layer, fmt: Format | None, dtype: torch.dtype, device: torch.device) -> _LayerCost:
     outputs, inputs = layer.shape
     quantizes_input = fmt is not None and activation_encoding(fmt, device) is not None
     value_bytes = 1 if quantizes_input else dtype.itemsize
-    runs_as_stored = fmt is None or (quantizes_input and fmt.name in ("int8", "fp8"))
+    is_requantized = isinstance(fmt, Int8AtUse) and fmt.is_requantized
+    runs_as_stored = fmt is None or (quantizes_input and fmt.name in ("int8", "fp8") and not is_requantized)
     weights = outputs * inputs
     return _LayerCost(
         inputs,
@@ -45,6 +48,7 @@ def _layer_cost(layer: Layer, fmt: Format | None, dtype: torch.dtype, device: to
         quantized_row=inputs if quantizes_input else 0,
         lora_row=outputs * dtype.itemsize if "lora_up" in layer.tensors else 0,
         unpacked=0 if runs_as_stored else weights * value_bytes + weights // 4,
+        scratch=requantizing_bytes(fmt, layer.shape, device) if fmt else 0,
     )
 
 
@@ -71,6 +75,7 @@ class BlockFootprint:
             for key, layer in layers.items()
         }
         scratch = 0 if backend_for(device).triton else _TWIN_SCRATCH_BYTES * costs["fc1"].outputs
+        scratch += max(cost.scratch for cost in costs.values())
         return BlockFootprint(costs, head_dim, dtype.itemsize, scratch)
 
     def peak(self, tokens: int, execution: ExecutionConfig, batch: int = 1) -> int:
