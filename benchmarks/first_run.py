@@ -13,7 +13,7 @@ import torch
 from h3q.bench.workload import Workload
 from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.synthetic import random_checkpoint
-from h3q.kernels.backend import pick_device
+from h3q.kernels.backend import backend_for, pick_device
 from h3q.loading.dit_loader import DitLoader
 from h3q.models.dit.execution import ExecutionConfig
 
@@ -38,6 +38,7 @@ def main():
             model.prepare(inputs["timestep"])
             model(**inputs)
 
+        timed("checking the essential kernels", lambda: backend_for(device))
         loader = DitLoader.plan(random_checkpoint(arch), quantize="int8")
         model = timed("loading a one-block model", lambda: loader.transformer(device, ExecutionConfig()))
         timed("first step", lambda: step(32700))

@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from h3q.bench.timing import relative_error
+from h3q.bench.timing import float_error
 from h3q.formats import codec
+from h3q.formats.int8_at_use import int8_at_use
 from h3q.formats.layout import WRITABLE, format_to_write
 from h3q.kernels.activations import Encoding, quantize_activations_torch
 from h3q.kernels.matmul import matmul_torch
+from h3q.kernels.rotation import rotate
 from h3q.models.linear import Linear
 
 
@@ -34,13 +36,18 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
         def add(label, dense, y):
             # Each token counts alike; otherwise the first one's huge activations would be the whole figure.
             by_token = (y.float() - exact[0]).norm(dim=1) / exact[0].norm(dim=1)
-            errors.setdefault(label, []).append((relative_error(dense, weight), float(by_token.mean())))
+            errors.setdefault(label, []).append((float_error(dense, weight), float(by_token.mean())))
 
         for format in WRITABLE:
             fmt = format_to_write(format, "", weight.shape[1])
             tensors = codec.encode(weight, fmt)
             dense = codec.decode(tensors, fmt, weight.shape)
             add(format, dense, Linear(tensors, fmt, weight.shape)(x))
+            if format in ("fp8", "nvfp4"):
+                as_int8 = int8_at_use(fmt, weight.shape[1])
+                codes = codec.operand(tensors, as_int8, weight.shape)
+                requantized = rotate(codes.values * codes.scale[:, None], as_int8.int8_rotation)
+                add(f"{format}, run as INT8", requantized, Linear(tensors, as_int8, weight.shape)(x))
             if format == "fp8":
                 rows = quantize_activations_torch(x, Encoding(torch.float8_e4m3fn))
                 codes = codec.operand(tensors, fmt, weight.shape)

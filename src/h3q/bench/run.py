@@ -21,12 +21,16 @@ from h3q.errors import H3QError
 from h3q.kernels.backend import backend_for, pick_device
 from h3q.outputs import atomic_write, check_output
 
+_GPU_TOKENS = 32700
+_SLOW_PATH_TOKENS = 256
+_SLOW_PATH_SUITES = ["linears", "attention", "block"]
 _PACKAGES = ("torch", "triton", "triton-windows", "diffusers", "comfy-kitchen")
 _COLUMNS = {
     "ms": ("ms", "{:.2f}"),
     "speedup": ("speed-up", "{:.3f}x"),
     "extra_gib": ("extra GiB", "{:.2f}"),
     "error": ("error", "{:.2%}"),
+    "added_error": ("added", "{:.2%}"),
     "rate": ("rate", "{}"),
 }
 
@@ -42,14 +46,17 @@ def run_bench(
     force: bool = False,
     architecture: Architecture | None = None,
 ) -> None:
-    if unknown := [name for name in only or [] if name not in SUITES]:
+    """Run the named suites, or all of them, and print a table for each benchmark."""
+    unknown = [name for name in only or [] if name not in SUITES]
+    if unknown:
         raise H3QError(f"there is no suite called '{unknown[0]}'. Choose from {', '.join(SUITES)}.")
     if json_path:
         check_output(json_path, force=force)
-    place = pick_device(device)
+    torch_device = pick_device(device)
     console = Console(markup=False, highlight=False)
-    backend = backend_for(place)
-    work = Workload(architecture or Architecture(), tokens or (32700 if backend.triton else 256), place, rounds)
+    backend = backend_for(torch_device)
+    default_tokens = _GPU_TOKENS if backend.triton else _SLOW_PATH_TOKENS
+    work = Workload(architecture or Architecture(), tokens or default_tokens, torch_device, rounds)
     installed = {package.name.replace("_", "-"): package.version for package in distributions()}
     versions = {"h3q": __version__} | {name: installed[name] for name in _PACKAGES if name in installed}
     console.print(f"{backend.description}; {work.tokens:,} tokens", soft_wrap=True)
@@ -57,15 +64,15 @@ def run_bench(
     if not peers.kitchen():
         console.print("comfy-kitchen isn't installed, so it is left out")
     if not only and not backend.triton:
-        only = ["linears", "attention", "block"]
+        only = _SLOW_PATH_SUITES
         console.print("the other suites are left out on the slow path; --only runs them")
 
     races = []
     for name in only or SUITES:
         try:
-            for race in SUITES[name](work):
-                console.print(_table(race))
-                races.append({"suite": name} | _record(race))
+            for benchmark in SUITES[name](work):
+                console.print(_table(benchmark))
+                races.append({"suite": name} | _record(benchmark))
         except torch.OutOfMemoryError:
             console.print(f"{name}: left out, since it ran out of memory at {work.tokens:,} tokens")
     if json_path:
@@ -74,21 +81,29 @@ def run_bench(
             partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-def _record(race: Benchmark) -> dict[str, Any]:
-    baseline = next((result.ms for result in race.results if result.name == race.baseline and result.samples_ms), None)
+def _record(benchmark: Benchmark) -> dict[str, Any]:
+    """Return a benchmark as plain data, with each result's median and speed-up."""
+    baseline = next(
+        (result.ms for result in benchmark.results if result.name == benchmark.baseline and result.samples_ms), None
+    )
     results = []
-    for result in race.results:
+    for result in benchmark.results:
         ms = result.ms if result.samples_ms else None
         results.append(asdict(result) | {"ms": ms, "speedup": baseline / ms if baseline and ms else None})
-    return asdict(race) | {"results": results}
+    return asdict(benchmark) | {"results": results}
 
 
-def _table(race: Benchmark) -> Table:
-    results = _record(race)["results"]
+def _table(benchmark: Benchmark) -> Table:
+    """Return a benchmark as a table, without the columns that no result fills."""
+    results = _record(benchmark)["results"]
     columns = {key: style for key, style in _COLUMNS.items() if any(result[key] is not None for result in results)}
-    caption = f"error: relative L2 against {race.reference}" if race.reference else None
-    table = Table("", *(label for label, _ in columns.values()), title=race.title, caption=caption, box=box.SIMPLE)
+    caption = f"error: relative L2 against {benchmark.reference}" if benchmark.reference else None
+    if "added_error" in columns:
+        caption = f"{caption}; added: against the format's own arithmetic"
+    table = Table("", *(label for label, _ in columns.values()), title=benchmark.title, caption=caption, box=box.SIMPLE)
     for result in results:
         cells = ["" if result[key] is None else form.format(result[key]) for key, (_, form) in columns.items()]
-        table.add_row(result["name"], *([result["skipped"]] if result["skipped"] else cells))
+        if result["skipped"]:
+            cells = [result["skipped"]]
+        table.add_row(result["name"], *cells)
     return table

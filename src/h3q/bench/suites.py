@@ -1,6 +1,6 @@
 """What ``h3q bench`` measures."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -9,34 +9,40 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from h3q.bench import peers
-from h3q.bench.kernels import kernels
-from h3q.bench.timing import Benchmark, race, relative_error
+from h3q.bench.each_kernel import each_kernel
+from h3q.bench.packed_blocks import GGUF_TYPES, LINEARS, run_as_int8, to_gguf
+from h3q.bench.timing import Benchmark, float_error, race
 from h3q.bench.workload import Workload
 from h3q.checkpoint.synthetic import random_checkpoint
 from h3q.formats.int8_linear import int8_linear
 from h3q.formats.layout import WRITABLE
 from h3q.kernels.attention import attention as h3q_attention
-from h3q.kernels.attention import tiled_attention
+from h3q.kernels.exact_attention import tiled_attention
 from h3q.kernels.routing import Pattern, Segment, sol_pattern
 from h3q.kernels.sparse import sparse_attention
 from h3q.loading.dit_loader import DitLoader
 from h3q.models.dit.block import BlockWeights, run_block_
 from h3q.models.dit.execution import ExecutionConfig
 
-_LINEARS = ("qkv_proj", "out_proj", "fc1", "fc2")
+Block = Callable[[Tensor], Tensor]
+
 _CHECKED_ROWS = 1024
+_CHECKED_HEADS = 2
+_MOST_STEP_ROUNDS = 2
+_NOT_INT8 = ("fp8", "nvfp4", *GGUF_TYPES)
 
 
 def linears(work: Workload) -> Iterator[Benchmark]:
+    """Time a block's four linear layers together."""
     floats = work.block_weights(None)
     int8 = work.block_weights("int8")
-    inputs = {name: work.normal(work.tokens, getattr(int8, name).shape[1]) for name in _LINEARS}
+    inputs = {name: work.normal(work.tokens, getattr(int8, name).shape[1]) for name in LINEARS}
     layers: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {
-        "h3q INT8": {name: partial(int8_linear, **getattr(int8, name).tensors) for name in _LINEARS},
-        "PyTorch BF16": {name: partial(F.linear, **getattr(floats, name).tensors) for name in _LINEARS},
+        "h3q INT8": {name: partial(int8_linear, **getattr(int8, name).tensors) for name in LINEARS},
+        "PyTorch BF16": {name: partial(F.linear, **getattr(floats, name).tensors) for name in LINEARS},
     }
     if peers.kitchen():
-        layers["kitchen INT8"] = {name: peers.kitchen_linear(getattr(int8, name)) for name in _LINEARS}
+        layers["kitchen INT8"] = {name: peers.kitchen_linear(getattr(int8, name)) for name in LINEARS}
 
     def run_all(contender: str) -> None:
         for name, layer in layers[contender].items():
@@ -46,60 +52,39 @@ def linears(work: Workload) -> Iterator[Benchmark]:
     x = inputs["fc2"][:_CHECKED_ROWS]
     exact = F.linear(x.float(), floats.fc2.tensors["weight"].float())
     for contender, result in results.items():
-        result.error = relative_error(layers[contender]["fc2"](x), exact)
+        result.error = float_error(layers[contender]["fc2"](x), exact)
     yield Benchmark("The four linears, rotation included", list(results.values()), list(layers)[-1], "fc2 in FP32")
 
 
-def our_block(
-    work: Workload, weights: BlockWeights, execution: ExecutionConfig, pattern: Pattern | None = None
-) -> Callable[[Tensor], Tensor]:
-    modulation = work.modulation()
-    index = work.tags().int()
-    layout = replace(work.layout(), pattern=pattern)
-    return lambda x: run_block_(x, weights, modulation, index, layout, execution)
-
-
-def race_blocks(title: str, work: Workload, blocks: dict[str, Callable[[Tensor], Tensor]], reference: str) -> Benchmark:
-    """The last contender is the baseline. Errors are of the change that a block makes to its input."""
-    x = work.normal(work.tokens, work.architecture.hidden_size)
-    stream = x.clone()
-    results = race({name: partial(block, stream) for name, block in blocks.items()}, work.device, work.rounds)
-
-    def change(name: str) -> Tensor:
-        return blocks[name](x.clone())[-_CHECKED_ROWS:].float() - x[-_CHECKED_ROWS:]
-
-    if not results[reference].skipped:
-        expected = change(reference)
-        for name, result in results.items():
-            result.error = None if result.skipped else relative_error(change(name), expected)
-    return Benchmark(title, list(results.values()), list(blocks)[-1], reference)
-
-
 def attention(work: Workload) -> Iterator[Benchmark]:
-    arch = work.architecture
-    q, k, v = work.normal(3, 1, work.tokens, arch.num_attention_heads, arch.attention_head_dim).transpose(2, 3)
+    """Time dense attention."""
+    q, k, v = work.qkv()
     kinds: dict[str, Callable[..., Tensor]] = {"h3q INT8": partial(h3q_attention, kind="int8")}
-    if theirs := peers.kitchen_attention(work):
+    theirs = peers.kitchen_attention(work)
+    if theirs:
         kinds["kitchen INT8"] = theirs
     kinds["PyTorch exact"] = h3q_attention
     results = race({name: partial(kind, q, k, v) for name, kind in kinds.items()}, work.device, work.rounds)
-    sample = slice(None), slice(2), slice(-_CHECKED_ROWS, None)
-    exact = tiled_attention(q[sample].float(), k[:, :2], v[:, :2])
+
+    sample = slice(None), slice(_CHECKED_HEADS), slice(-_CHECKED_ROWS, None)
+    exact = tiled_attention(q[sample].float(), k[:, :_CHECKED_HEADS], v[:, :_CHECKED_HEADS])
     for name, result in results.items():
-        result.error = None if result.skipped else relative_error(kinds[name](q, k, v)[sample], exact)
+        if not result.skipped:
+            result.error = float_error(kinds[name](q, k, v)[sample], exact)
     yield Benchmark("Attention, its quantization included", list(results.values()), "PyTorch exact", "FP32 attention")
 
 
 def block(work: Workload) -> Iterator[Benchmark]:
-    floats = work.block_weights(None)
+    """Time one block with dense attention."""
     int8 = work.block_weights("int8")
     blocks = {
         "h3q INT8, INT8 attention": our_block(work, int8, ExecutionConfig(attention="int8")),
         "h3q INT8, budget 0": our_block(work, int8, ExecutionConfig(0)),
         "h3q INT8, budget 0.25": our_block(work, int8, ExecutionConfig(0.25)),
-        "diffusers BF16": peers.diffusers_block(work, floats),
+        "diffusers BF16": peers.diffusers_block(work, work.block_weights(None)),
     }
-    if theirs := peers.kitchen_attention(work):
+    theirs = peers.kitchen_attention(work)
+    if theirs:
         blocks["kitchen INT8, INT8 attention"] = peers.kitchen_block(work, int8, theirs)
     if peers.kitchen():
         blocks["kitchen INT8"] = peers.kitchen_block(work, int8)
@@ -107,71 +92,113 @@ def block(work: Workload) -> Iterator[Benchmark]:
 
 
 def sparse(work: Workload) -> Iterator[Benchmark]:
-    arch = work.architecture
-    int8 = work.block_weights("int8")
-    qkv = work.normal(3, 1, work.tokens, arch.num_attention_heads, arch.attention_head_dim).transpose(2, 3)
-    out = torch.empty_like(qkv[0])
+    """Time sparse attention alone, and in a block."""
     tenth = work.tenth()
     sol = sol_pattern([Segment(range(work.tokens))], 1, work.device)
-    top_k = peers.kitchen_sparse(work, topk_ratio=0.1, tail=False)
-    for title, pattern, theirs in (
-        ("Attention on 10% of tiles", tenth, top_k),
-        ("Sol-Attn, tau 1", sol, peers.kitchen_sparse(work, tau=1.0)),
-    ):
-        kinds: dict[str, Callable[[], object]] = {
-            name: partial(sparse_attention, qkv[0], qkv[1], qkv[2], out, pattern, int8=name == "h3q INT8")
-            for name in ("h3q INT8", "h3q BF16")
-        }
-        kinds |= {"kitchen INT8": partial(theirs, *qkv)} if theirs else {}
-        results = race(kinds, work.device, work.rounds)
-        yield Benchmark(f"{title}, routing and quantization included", list(results.values()), list(kinds)[-1])
+    their_tenth = peers.kitchen_sparse(work, topk_ratio=0.1, tail=False)
+    yield _race_sparse("Attention on 10% of tiles", work, tenth, their_tenth)
+    yield _race_sparse("Sol-Attn, tau 1", work, sol, peers.kitchen_sparse(work, tau=1.0))
+
+    int8 = work.block_weights("int8")
     blocks = {
-        f"h3q, {name} in {bits}": our_block(
-            work, int8, ExecutionConfig(attention=kind + "-int8" * (bits == "INT8")), pattern
-        )
-        for name, kind, pattern in (("10% of tiles", "vsa", tenth), ("Sol-Attn", "sol", sol))
-        for bits in ("INT8", "BF16")
+        "h3q, 10% of tiles in INT8": our_block(work, int8, ExecutionConfig(attention="vsa-int8"), tenth),
+        "h3q, 10% of tiles in BF16": our_block(work, int8, ExecutionConfig(attention="vsa"), tenth),
+        "h3q, Sol-Attn in INT8": our_block(work, int8, ExecutionConfig(attention="sol-int8"), sol),
+        "h3q, Sol-Attn in BF16": our_block(work, int8, ExecutionConfig(attention="sol"), sol),
     }
-    blocks |= {"kitchen, 10% of tiles in INT8": peers.kitchen_block(work, int8, top_k)} if top_k else {}
-    x = work.normal(work.tokens, arch.hidden_size)
+    if their_tenth:
+        blocks["kitchen, 10% of tiles in INT8"] = peers.kitchen_block(work, int8, their_tenth)
+    x = work.normal(work.tokens, work.architecture.hidden_size)
     results = race({name: partial(block, x) for name, block in blocks.items()}, work.device, work.rounds)
     yield Benchmark("One INT8 block with sparse attention", list(results.values()), list(blocks)[-1])
 
 
 def formats(work: Workload) -> Iterator[Benchmark]:
+    """Time one block in each format: in its own arithmetic, and turned into INT8 at each use."""
+    floats = work.block_weights(None)
+    execution = ExecutionConfig(0)
     blocks = {}
-    for name in WRITABLE:
-        weights = work.block_weights(name)
-        blocks[f"h3q {name}"] = our_block(work, weights, ExecutionConfig(0))
-        if peers.kitchen():
+    added_to = {}
+    for name in (*WRITABLE, *GGUF_TYPES):
+        weights = to_gguf(floats, name) if name in GGUF_TYPES else work.block_weights(name)
+        blocks[f"h3q {name}"] = our_block(work, weights, execution)
+        if name in _NOT_INT8:
+            blocks[f"h3q {name}, run as INT8"] = our_block(work, run_as_int8(weights), execution)
+            added_to[f"h3q {name}, run as INT8"] = f"h3q {name}"
+        if peers.kitchen() and name in WRITABLE:
             blocks[f"kitchen {name}"] = peers.kitchen_block(work, weights)
-    blocks["h3q BF16"] = our_block(work, work.block_weights(None), ExecutionConfig(0))
-    yield race_blocks("One block in each format, exact attention", work, blocks, "h3q BF16")
+    blocks["h3q BF16"] = our_block(work, floats, execution)
+    yield race_blocks("One block in each format, exact attention", work, blocks, "h3q BF16", added_to)
 
 
 def step(work: Workload) -> Iterator[Benchmark]:
+    """Time the whole transformer beside its blocks alone."""
     count = work.architecture.num_layers
-    model = DitLoader.plan(random_checkpoint(work.architecture), quantize="int8").transformer(
-        work.device, ExecutionConfig()
-    )
+    loader = DitLoader.plan(random_checkpoint(work.architecture), quantize="int8")
+    model = loader.transformer(work.device, ExecutionConfig())
     inputs = work.step_inputs()
-    x = work.normal(work.tokens, work.architecture.hidden_size)
     model.prepare(inputs["timestep"])
+    x = work.normal(work.tokens, work.architecture.hidden_size)
 
-    def blocks_alone(one_block: Callable[[Tensor], Tensor]) -> None:
+    def repeat(one_block: Block) -> None:
         for _ in range(count):
             one_block(x)
 
     for kind in ("exact", "int8"):
         model.execution = ExecutionConfig(attention=kind)
+        one_block = our_block(work, next(iter(model.blocks)), model.execution)
         contenders = {
             "the whole transformer": partial(model, **inputs),
-            f"one block, {count} times": partial(
-                blocks_alone, our_block(work, next(iter(model.blocks)), model.execution)
-            ),
+            f"one block, {count} times": partial(repeat, one_block),
         }
-        results = race(contenders, work.device, min(work.rounds, 2))
+        results = race(contenders, work.device, min(work.rounds, _MOST_STEP_ROUNDS))
         yield Benchmark(f"One step: INT8, {kind} attention", list(results.values()), list(results)[-1])
+
+
+def our_block(
+    work: Workload, weights: BlockWeights, execution: ExecutionConfig, pattern: Pattern | None = None
+) -> Block:
+    """Return a function that runs h3q's block on the residual stream, in place."""
+    modulation = work.modulation()
+    index = work.tags().int()
+    layout = replace(work.layout(), pattern=pattern)
+    return lambda x: run_block_(x, weights, modulation, index, layout, execution)
+
+
+def race_blocks(
+    title: str, work: Workload, blocks: dict[str, Block], reference: str, added_to: Mapping[str, str] | None = None
+) -> Benchmark:
+    """Time blocks against the last of them, and measure the error of the change that each makes to its input.
+
+    ``added_to`` gives some blocks a second reference, for their added error.
+    """
+    x = work.normal(work.tokens, work.architecture.hidden_size)
+    stream = x.clone()
+    results = race({name: partial(block, stream) for name, block in blocks.items()}, work.device, work.rounds)
+    changes = {
+        name: block(x.clone())[-_CHECKED_ROWS:].float() - x[-_CHECKED_ROWS:]
+        for name, block in blocks.items()
+        if not results[name].skipped
+    }
+    for name, change in changes.items():
+        if reference in changes:
+            results[name].error = float_error(change, changes[reference])
+        if added_to and added_to.get(name) in changes:
+            results[name].added_error = float_error(change, changes[added_to[name]])
+    return Benchmark(title, list(results.values()), list(blocks)[-1], reference)
+
+
+def _race_sparse(title: str, work: Workload, pattern: Pattern, theirs: Callable[..., Tensor] | None) -> Benchmark:
+    q, k, v = work.qkv()
+    ours = partial(sparse_attention, q, k, v, torch.empty_like(q), pattern)
+    kinds: dict[str, Callable[[], object]] = {
+        "h3q INT8": partial(ours, int8=True),
+        "h3q BF16": partial(ours, int8=False),
+    }
+    if theirs:
+        kinds["kitchen INT8"] = partial(theirs, q, k, v)
+    results = race(kinds, work.device, work.rounds)
+    return Benchmark(f"{title}, routing and quantization included", list(results.values()), list(kinds)[-1])
 
 
 SUITES = {
@@ -180,6 +207,6 @@ SUITES = {
     "block": block,
     "sparse": sparse,
     "formats": formats,
-    "kernels": kernels,
+    "kernels": each_kernel,
     "step": step,
 }
