@@ -13,6 +13,8 @@ from comfy.patcher_extension import WrappersMP
 from safetensors.torch import save_file
 from server import PromptServer
 
+FACTOR = -12  # by which the stand-ins scale an output, so that their effect is far above BF16's rounding
+
 record = {"modulations": 0, "notes": []}
 original_modulate = h3._mod_scale_shift
 original_send = PromptServer.instance.send_sync
@@ -173,17 +175,17 @@ def chunk_feed_forward(patcher):
         patcher.add_object_patch(f"diffusion_model.blocks.{index}.mlp.forward", MethodType(forward, block.mlp))
 
 
-def negate_one_mlp(patcher):
+def scale_one_mlp(patcher):
     mlp = blocks_of(patcher)[4].mlp
-    patcher.add_object_patch("diffusion_model.blocks.4.mlp.forward", lambda x: -type(mlp).forward(mlp, x))
+    patcher.add_object_patch("diffusion_model.blocks.4.mlp.forward", lambda x: FACTOR * type(mlp).forward(mlp, x))
 
 
-def negate_layers(patcher):
+def scale_layers(patcher):
     for path in ("0.attn.qkv_proj", "1.attn.out_proj", "2.mlp.fc1"):
         layer = blocks_of(patcher).get_submodule(path)
 
         def forward(x, layer=layer):
-            return -type(layer).forward(layer, x)
+            return FACTOR * type(layer).forward(layer, x)
 
         patcher.add_object_patch(f"diffusion_model.blocks.{path}.forward", forward)
 

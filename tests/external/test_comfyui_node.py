@@ -231,7 +231,13 @@ def test_step_caches_skip_steps_as_they_do_without_it(comfy, kind):
         name = "SpectrumApplyMiniMaxH3"
         inputs = comfy.ask(f"/object_info/{name}")[name]["input"]["required"]
         patch = name, {key: spec[1]["default"] for key, spec in inputs.items() if key != "model"}
-    assert check_keeps_effect(comfy, patch, steps=8).comfyui_blocks == 0
+    steps = 8
+    cached = comfy.sample(patch, steps=steps)
+    sample = in_either_order(comfy, patch, steps=steps)
+    expected, limit = expectation(comfy, patch, steps=steps)
+    assert error(sample.latents, expected) < limit
+    assert not torch.equal(sample.latents, comfy.sample(node(), steps=steps).latents)
+    assert sample.comfyui_blocks == 0 < cached.comfyui_blocks < steps * BLOCKS
 
 
 @pytest.mark.parametrize("model", ["int8", "bf16", pytest.param("gguf", marks=needs_other_nodes)])
@@ -243,7 +249,7 @@ def test_a_bypass_lora_runs_beside_the_weights(comfy, model):
 
 
 @pytest.mark.parametrize(
-    ("patch", "model"), [(bypass("lokr"), "int8"), (neighbour("negate_layers"), "bf16")], ids=["lokr", "patched"]
+    ("patch", "model"), [(bypass("lokr"), "int8"), (neighbour("scale_layers"), "bf16")], ids=["lokr", "patched"]
 )
 def test_comfyui_multiplies_the_layers_that_h3q_cant(comfy, patch, model):
     sample = check_keeps_effect(comfy, patch, model=model)
@@ -253,7 +259,7 @@ def test_comfyui_multiplies_the_layers_that_h3q_cant(comfy, patch, model):
 
 
 def test_only_the_block_that_it_cant_run_is_left_to_comfyui(comfy):
-    sample = check_keeps_effect(comfy, neighbour("negate_one_mlp"))
+    sample = check_keeps_effect(comfy, neighbour("scale_one_mlp"))
     assert sample.comfyui_blocks == STEPS
     assert "Blocks left to ComfyUI: 4, since mlp is patched by" in sample.notes
 
