@@ -163,6 +163,14 @@ def test_it_agrees_with_comfyui_with_and_without_a_lora(comfy, model):
     check_keeps_effect(comfy, lora(), model=model)
 
 
+@pytest.mark.parametrize("model", ["fp8", "nvfp4", pytest.param("gguf", marks=needs_other_nodes)])
+def test_packed_layers_run_as_int8_when_asked(comfy, model):
+    usual = comfy.sample(bypass(), node(), model=model).latents
+    as_int8 = comfy.sample(bypass(), node(quantize="int8"), model=model).latents
+    assert 1e-4 < error(as_int8, usual) < 2e-2  # INT8 rounds each operand by about 1%
+    assert torch.equal(comfy.sample(bypass(), node(quantize="int8", budget=1e-6), model=model).latents, as_int8)
+
+
 def test_masks_and_keyframes(comfy):
     expected, limit = expectation(comfy, extras="mask keyframe")
     assert error(comfy.sample(node(), extras="mask keyframe").latents, expected) < limit

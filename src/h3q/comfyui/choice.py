@@ -23,6 +23,7 @@ class Request:
     sol_tau: float = 1.0
     trained: Vsa | None = None  # if the file says that the model was trained for VSA
     has_gates: bool = False  # ComfyUI loaded its ``to_gate_compress`` layers
+    as_int8: bool = False  # packed layers become rotated INT8 as they are used
 
 
 class Choice(NamedTuple):

@@ -148,6 +148,7 @@ class _Step:
         assert choice.execution is not None
         self.notes: dict[str, None] = {}  # an ordered set
         self._model = model
+        self._as_int8 = request.as_int8
         self._follows_workflow = request.attention == AUTO
         self._execution = choice.execution
         self._choice = choice
@@ -191,7 +192,7 @@ class _Step:
 
         block = self._model.blocks[index]
         modulation = torch.stack(block.adaln_proj(arguments["t_emb"]), dim=1).as_subclass(Tensor).to(x.dtype)
-        weights = block_weights(block, x)
+        weights = block_weights(block, x, as_int8=self._as_int8)
         execution = self._execution
         if self._choice.dense_blocks_are_exact and not is_sparse:
             execution = replace(execution, attention="exact")

@@ -17,6 +17,7 @@ _TOOLTIPS = {
     ),
     "budget": "GiB for a group of heads or a chunk of rows; 0 for no limit. Lower saves memory and changes no bit.",
     "sol_tau": "For sol and sol-int8. Higher is sparser.",
+    "quantize": "int8 multiplies NVFP4, FP8, W4A4 and GGUF layers in INT8, which adds a little error.",
     "source": "The BF16 checkpoint that it was made from, to compare every value with.",
 }
 
@@ -39,17 +40,28 @@ class H3QModel:
                 "attention": ([AUTO, AS_TRAINED, *KINDS], {"tooltip": _TOOLTIPS["attention"]}),
                 "attn_chunk_budget": ("FLOAT", budget),
             },
-            "optional": {"sol_tau": ("FLOAT", sol_tau)},
+            "optional": {
+                "sol_tau": ("FLOAT", sol_tau),
+                "quantize": (["none", "int8"], {"tooltip": _TOOLTIPS["quantize"]}),
+            },
             "hidden": {"node_id": "UNIQUE_ID"},
         }
 
     def patch(
-        self, model: Any, attention: str, attn_chunk_budget: float, sol_tau: float = 1.0, node_id: str | None = None
+        self,
+        model: Any,
+        attention: str,
+        attn_chunk_budget: float,
+        sol_tau: float = 1.0,
+        quantize: str = "none",
+        node_id: str | None = None,
     ) -> dict[str, Any]:
         """Return the patched model, and the notes for the node's box."""
         from h3q.comfyui.patch import patch_model
 
-        patched, notes = patch_model(model, attention, attn_chunk_budget, sol_tau, node_id)
+        patched, notes = patch_model(
+            model, attention, attn_chunk_budget, sol_tau, as_int8=quantize == "int8", node_id=node_id
+        )
         return {"ui": {"text": notes.lines}, "result": (patched,)}
 
 

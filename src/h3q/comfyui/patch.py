@@ -20,7 +20,13 @@ _WRAPPER_KEY = "h3q"
 
 
 def patch_model(
-    patcher: Any, attention: str, budget: float, sol_tau: float = 1.0, node_id: str | None = None
+    patcher: Any,
+    attention: str,
+    budget: float,
+    sol_tau: float = 1.0,
+    *,
+    as_int8: bool = False,
+    node_id: str | None = None,
 ) -> tuple[Any, Notes]:
     """Return a patcher whose blocks run on h3q, or the same one if that would be slower, and the notes to show."""
     model = patcher.get_model_object("diffusion_model")
@@ -32,7 +38,7 @@ def patch_model(
 
     model_file = describe_model_file(patcher)
     has_gates = any(".to_gate_compress" in name for name, _ in model.blocks[0].named_modules())
-    request = Request(attention, budget, sol_tau, model_file.trained, has_gates)
+    request = Request(attention, budget, sol_tau, model_file.trained, has_gates, as_int8)
     alone = choose(request)  # so that bad inputs stop the workflow here, before the text encoder runs
     assert alone.execution is not None
     check_kind(alone.execution.attention, model.blocks[0].attn.head_dim)

@@ -15,8 +15,10 @@ from h3q.arithmetic import round_up
 from h3q.comfyui.delegated import DelegatedLinear
 from h3q.comfyui.layers import BypassLora, bypass_loras, is_comfyui_class, is_packed_gguf
 from h3q.formats import codec
+from h3q.formats.int8_at_use import int8_at_use
 from h3q.formats.layout import COMFY_NAMES, Format, Shape, parse_marker
 from h3q.kernels.activations import Encoding, quantize_activations
+from h3q.kernels.gguf_blocks import BLOCK_VALUES
 from h3q.models.dit.block import BlockWeights
 from h3q.models.linear import Linear, PreparedLinear
 
@@ -25,20 +27,24 @@ log = logging.getLogger(__name__)
 _RANK_MULTIPLE = 16  # the matrix product's narrowest operand
 
 
-def block_weights(block: Any, x: Tensor) -> BlockWeights:
-    """Return a block's weights for inputs like x. Each linear layer is fetched when the block first needs it."""
+def block_weights(block: Any, x: Tensor, *, as_int8: bool = False) -> BlockWeights:
+    """Return a block's weights for inputs like x. Each linear layer is fetched when the block first needs it.
+
+    ``as_int8`` turns packed layers into rotated INT8 as they are used.
+    """
+    linear = partial(_linear, x=x, as_int8=as_int8)
     attn = block.attn
     gate = getattr(attn, "to_gate_compress", None)
     return BlockWeights(
         norm1=_norm_weight(block.norm1, x),
-        qkv_proj=_linear(attn.qkv_proj, x),
+        qkv_proj=linear(attn.qkv_proj),
         q_norm=_norm_weight(attn.q_norm, x),
         k_norm=_norm_weight(attn.k_norm, x),
-        out_proj=_linear(attn.out_proj, x),
+        out_proj=linear(attn.out_proj),
         norm2=_norm_weight(block.norm2, x),
-        fc1=_linear(block.mlp.fc1, x),
-        fc2=_linear(block.mlp.fc2, x),
-        to_gate_compress=None if gate is None else _linear(gate, x),
+        fc1=linear(block.mlp.fc1),
+        fc2=linear(block.mlp.fc2),
+        to_gate_compress=None if gate is None else linear(gate),
         norm_eps=block.norm1.eps,
         qk_norm_eps=attn.q_norm.eps,
     )
@@ -61,12 +67,15 @@ class _BorrowedLinear(Linear):
         return self._fetch().product(dtype)
 
 
-def _linear(module: Any, x: Tensor) -> Linear:
+def _linear(module: Any, x: Tensor, as_int8: bool) -> Linear:
     """Return a layer that h3q multiplies if it can, and otherwise one that calls the module."""
     loras = bypass_loras(module)
     if loras is None or not (is_comfyui_class(module) or is_packed_gguf(module)):
         return DelegatedLinear(module)
     fmt = _format(module)
+    if as_int8:
+        packed = fmt or _gguf_format(module)
+        fmt = int8_at_use(packed, module.in_features) if packed else None
     if _comfyui_is_faster(module, fmt, x.device):
         return DelegatedLinear(module)
     shape = module.out_features, module.in_features
@@ -99,9 +108,17 @@ def _format(module: Any) -> Format | None:
     return fmt if weight.state_dict("weight").keys() <= known_tensors.keys() else None
 
 
+def _gguf_format(module: Any) -> Format | None:
+    """Return a GGUF layer's format, if h3q has a kernel for it and no LoRA is waiting to be merged into it."""
+    if not is_packed_gguf(module) or module.bias is not None or getattr(module.weight, "patches", None):
+        return None
+    name = module.weight.tensor_type.name
+    return Format(name) if name in BLOCK_VALUES else None
+
+
 def _fetch_linear(module: Any, fmt: Format | None, loras: Sequence[BypassLora], x: Tensor) -> Linear:
     """Bring a layer to x's device, with its bypass LoRAs beside it."""
-    tensors = _dequantize_gguf(module, x) if is_packed_gguf(module) else _fetch_tensors(module, x, fmt)
+    tensors = _fetch_gguf(module, x, fmt) if is_packed_gguf(module) else _fetch_tensors(module, x, fmt)
     smoothing = getattr(module, "pre_quant_scale", None)
     if smoothing is not None:
         tensors["weight"] = tensors["weight"] * smoothing.to(x)
@@ -128,8 +145,12 @@ def _norm_weight(module: Any, x: Tensor) -> Tensor:
     return _fetch_tensors(module, x)["weight"]
 
 
-def _dequantize_gguf(module: Any, x: Tensor) -> dict[str, Tensor]:
-    """Return the float tensors that ComfyUI-GGUF would multiply, with its LoRAs merged."""
+def _fetch_gguf(module: Any, x: Tensor, fmt: Format | None) -> dict[str, Tensor]:
+    """Return a GGUF layer's blocks in ``fmt``, or else the floats that ComfyUI-GGUF would multiply, LoRAs and all."""
+    if fmt is not None:
+        blocks = module.weight.as_subclass(Tensor).to(x.device)
+        count = module.out_features * module.in_features // BLOCK_VALUES[fmt.name]
+        return {"weight": blocks.reshape(count, -1)}
     weight, bias = module.cast_bias_weight(x)
     tensors = {"weight": weight.as_subclass(Tensor).contiguous()}
     if bias is not None:
