@@ -145,7 +145,10 @@ def test_every_kernel_compiles_for_each_path(architecture, unused):
 def test_the_int8_kernels_fit_each_generation(architecture):
     with compiling(architecture) as kernels:
         multiply_int8()
-        h3q.attention(*torch.empty(3, 1, 2, 200, 128).bfloat16(), kind="int8")
+        if architecture in (80, 86):  # the passes before the loop are those of sm_89
+            attend_on_blank_tiles("dense")
+        else:
+            h3q.attention(*torch.empty(3, 1, 2, 200, 128).bfloat16(), kind="int8")
         attend_on_blank_tiles("sparse")
     assert_fit(kernels, architecture)
     if architecture in AMD_INT8_PRODUCT:

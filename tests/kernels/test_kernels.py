@@ -1,6 +1,7 @@
 """Each Triton kernel against its twin: on a GPU, and otherwise in Triton's interpreter."""
 
 import os
+from itertools import product
 
 import gguf
 import pytest
@@ -122,6 +123,12 @@ def test_norm_rope(kernels, dtype, heads, head_dim, pairs):
     assert torch.equal(qkv, expected)
 
 
+# The interpreter is slow, so it gets the smaller shapes, and `test_matmul_past_one_band_of_rows`.
+MATMUL_SHAPES = [(1, 6, 24), (130, 144, 77)]
+if not INTERPRETED:
+    MATMUL_SHAPES += [(130, 320, 384), (2200, 144, 77), (300, 768, 128)]
+
+
 def random_operand(kind, *shape):
     if kind == torch.int8:
         return Operand(torch.randint(-128, 128, shape, dtype=kind), torch.rand(shape[:-1]) / 500)
@@ -137,9 +144,7 @@ def random_operand(kind, *shape):
         (torch.float32, torch.float32, 1e-6),
     ],
 )
-@pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 6, 24), (130, 320, 384), (2200, 144, 77)] + ([] if INTERPRETED else [(300, 768, 128)])
-)
+@pytest.mark.parametrize(("m", "n", "k"), MATMUL_SHAPES)
 @pytest.mark.parametrize(
     "epilogue", ["bias", "swiglu", "residual", "heads", "swiglu and addend", "residual and addend"]
 )
@@ -164,7 +169,13 @@ def test_matmul(kernels, kind, dtype, tolerance, m, n, k, epilogue):
     assert error(actual, expected) <= tolerance
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(3, 8, 32), (130, 320, 5376)])
+def test_matmul_past_one_band_of_rows(kernels):
+    x = random_operand(torch.int8, 2200, 128)
+    w = random_operand(torch.int8, 320, 128)
+    assert torch.equal(matmul(x, w, torch.bfloat16), matmul_torch(x, w, torch.bfloat16))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 8, 32), (130, 320, 512 if INTERPRETED else 5376)])
 def test_fp8(kernels, m, n, k):
     if not INTERPRETED and not backend_for(torch.empty(0).device).fp8:
         pytest.skip("needs FP8 tensor cores")
@@ -242,10 +253,12 @@ def test_int8_attention(kernels, dtype, batch, heads, queries, keys, head_dim):
 
 
 SEGMENTS = [Segment(range(70)), Segment(range(70, 130), (2, 5, 6)), Segment(range(130, 580), (5, 9, 10))]
+SPARSE_CASES = [("int8", "vsa 128"), ("int8", "sol"), ("bfloat16", "vsa 64"), ("float32", "sol")]
+if not INTERPRETED:
+    SPARSE_CASES = list(product(["int8", "bfloat16", "float32"], ["vsa 64", "vsa 128", "sol"]))
 
 
-@pytest.mark.parametrize("router", ["vsa 64", "vsa 128", "sol"])
-@pytest.mark.parametrize("kind", ["int8", "bfloat16", "float32"])
+@pytest.mark.parametrize(("kind", "router"), SPARSE_CASES)
 def test_sparse_attention(kernels, router, kind):
     dtype = torch.float32 if kind == "float32" else torch.bfloat16
     device = torch.empty(0).device

@@ -14,6 +14,7 @@ _BLOCK = 2048
 
 
 def unpack(packed: Packed, dtype: torch.dtype) -> Tensor:
+    """Launch ``unpack.unpack``."""
     codes = unit_stride(packed.codes)
     k = packed.columns
     out = codes.new_empty((len(codes), k), dtype=dtype)
@@ -41,6 +42,7 @@ def _unpack_kernel(
     EVEN_IS_HIGH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Unpack a stretch of one row. ``RUN`` is 0 if the whole row has one scale."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < k
@@ -48,10 +50,11 @@ def _unpack_kernel(
     if BITS == 8:
         code = tl.load(codes_ptr + columns, inside, 0).to(tl.int32)
     else:
-        code = tl.load(codes_ptr + columns // 2, inside, 0).to(tl.int32) >> 4 * (columns % 2 ^ EVEN_IS_HIGH) & 15
+        pair = tl.load(codes_ptr + columns // 2, inside, 0).to(tl.int32)
+        code = (pair >> (4 * ((columns % 2) ^ EVEN_IS_HIGH))) & 15
         if BITS == 6:
             top = tl.load(codes_ptr + k // 2 + columns // 4, inside, 0).to(tl.int32)
-            code |= (top >> 2 * (columns % 4) & 3) << 4
+            code |= ((top >> (2 * (columns % 4))) & 3) << 4
     scale_ptr += row * scale_row_stride
     scale = tl.load(scale_ptr + columns // RUN * scale_run_stride, inside) if RUN else tl.load(scale_ptr)
     values = tl.load(levels_ptr + code) * scale
