@@ -181,6 +181,15 @@ def test_a_hub_id_is_downloaded_without_its_vaes(model_folder, tmp_path, monkeyp
     assert weights == {"transformer", "text_encoder"}
 
 
+def test_a_packed_file_is_measured_against_its_own_arithmetic(quantized, empty_cache):
+    options = {"diffusion_model": quantized("nvfp4"), "steps": 1, "device": "cpu", **SIZE}
+    resident = by_name(h3q.check(**options))["--quantize int8"]
+    streamed = by_name(h3q.check(offload_to_cpu=True, **options))["--quantize int8"]
+    assert errors_of(streamed) == errors_of(resident)
+    assert min(errors_of(resident)) > 0
+    assert "--quantize int8" not in by_name(h3q.check(quantize="none", **options))
+
+
 @pytest.mark.parametrize("fault", [0, 0.1, torch.nan])
 def test_a_wrong_kernel_fails_the_command(cli, empty_cache, monkeypatch, tmp_path, fault):
     """A pretend card runs the real checks, with each kernel replaced by its PyTorch version."""
