@@ -89,7 +89,7 @@ class ModelConfig:
     quantize: str | None = option(
         "int8",
         TEXT,
-        "The format that the transformer gets as it loads, or none. [default: int8]",
+        "The format that the transformer runs in, or none for the file's own. [default: int8]",
         panel=FILES,
         takes_none=True,
     )

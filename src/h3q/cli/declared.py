@@ -13,6 +13,7 @@ from h3q.errors import H3QError
 from h3q.options import Function, Option, options_of
 
 _DECLARED = {name: option for config in GENERATE_CONFIGS for name, option in options_of(config).items()}
+_METAVARS: dict[Any, str] = {list[Path]: "PATH", list[int]: "N", int: "N", float: "X", str: "TEXT"}
 
 
 def takes_options(names: Iterable[str] = _DECLARED) -> Callable[[Function], Function]:
@@ -50,9 +51,8 @@ def _parameter(name: str, declared: Option) -> inspect.Parameter:
     value_type = declared.type.cli_type
     if value_type is Path:  # parsed as a list, so that a second file is noticed rather than replacing the first
         value_type = list[Path]
-    info = typer.Option(
-        *_flags(name, declared), help=declared.help, metavar=declared.metavar, rich_help_panel=declared.panel
-    )
+    metavar = declared.metavar or _METAVARS.get(value_type)
+    info = typer.Option(*_flags(name, declared), help=declared.help, metavar=metavar, rich_help_panel=declared.panel)
     if value_type is bool:
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, info])
     annotation = Annotated[value_type | None, info]  # type: ignore[valid-type]
@@ -78,5 +78,6 @@ class GroupedCommand(TyperCommand):
             if record:
                 groups[getattr(parameter, "rich_help_panel", None) or FIRST_RUN].append(record)
         for panel, records in groups.items():
-            with formatter.section(panel):
-                formatter.write_dl(records)
+            if records:
+                with formatter.section(panel):
+                    formatter.write_dl(records)

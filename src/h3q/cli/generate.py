@@ -22,9 +22,12 @@ _MAX_PROMPT_FILE_CHARACTERS = 2**21
 @takes_options()
 def generate(
     prompt: Annotated[
-        list[str] | None, Option("--prompt", "-p", help="What the clip shows and sounds like. Repeatable.")
+        list[str] | None,
+        Option("--prompt", "-p", metavar="TEXT", help="What the clip shows and sounds like. Repeatable."),
     ] = None,
-    prompt_file: Annotated[list[Path] | None, Option(help="A UTF-8 file that holds one prompt. Repeatable.")] = None,
+    prompt_file: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="A UTF-8 file that holds one prompt. Repeatable.")
+    ] = None,
     output: Output = Path("out.mp4"),
     model_args: Annotated[
         str, Option(help=f"stable-diffusion.cpp's form of the chunk budget: {_BUDGET_ARG}=N.", rich_help_panel=MEMORY)

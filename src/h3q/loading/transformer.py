@@ -59,6 +59,7 @@ def load_transformer(
         sol_tau: Sol-Attn's threshold; by default 1. Higher is sparser.
         cache: skip most of a step if its first block's work is this close to the last full step's, such as 0.04.
         quantize: a format, such as ``"int8"``, that float block linears get as they load, as from ``h3q quantize``.
+            ``"int8"`` also runs packed ones, such as NVFP4 or GGUF, as INT8.
         qkv_order: ``"native"`` or ``"official"``, the order of the file's QKV rows; by default it is detected.
         allow_zeros: run weights that hold long runs of zeros, as an unfinished download does.
         loras: each a path, ``(path, strength)`` or ``(path, strength, alpha)``. They run beside the weights.
