@@ -18,7 +18,7 @@ from h3q.runtime.offload import LayerOffloader, Placement
 
 
 def decoder(path, latents, device):
-    vae = open_video_vae(path, None, device).checked()
+    vae = open_video_vae(path, None, device).validated()
     units, tiles = video_decoder.block_specs(vae), video_decoder.tile_count(vae, 768, 1344)
     blocks = LayerOffloader(units, device, Placement(len(units)))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support.helpers import edited, write_native
+from support.files import edited, write_native
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import h3q
 from h3q.runtime.distributed import ParallelGroup
-from support.helpers import h3_inputs, predict
+from support.inputs import h3_inputs, predict
 
 
 def same_bits(plain, gated, device):

@@ -5,9 +5,8 @@ import torch
 
 import h3q
 from h3q.models.dit import transformer
-from support.helpers import error, h3_inputs, predict
-
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+from support.inputs import h3_inputs, predict
+from support.measures import error
 
 
 def test_a_skipped_step_adds_what_the_other_blocks_last_added(seven_blocks, device, monkeypatch):

@@ -15,7 +15,8 @@ from h3q.models.dit.block import run_block_
 from h3q.pipeline import denoise
 from h3q.quality.check import shortcuts
 from h3q.quality.check.report import CheckReport
-from support.helpers import edited, error
+from support.files import edited
+from support.measures import error
 from support.mock_hub import files_in, serving_hub
 from support.runs import write_lora
 

@@ -9,7 +9,9 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import h3q
 from h3q.media.write import fit_audio, writing_mp4
-from support.helpers import DATA, edited, write_media
+from support.files import edited
+from support.media_files import write_media
+from support.sources import DATA
 
 LATENTS = DATA / "version1.latents.safetensors"
 FRAMES = 6
@@ -111,7 +113,6 @@ def test_clips_that_cant_be_compared(cli, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_fused_and_unfused_are_identical_over_50_steps(cli, model_folder, tmp_path, device):
     shared = {"model": model_folder, "width": 64, "height": 64, "video_frames": 22, "device": device}
     for name, options in {"fused": {}, "unfused": {"fuse": False}, "float": {"quantize": "none"}}.items():

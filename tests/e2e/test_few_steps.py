@@ -17,9 +17,12 @@ from h3q.models.dit.pdd import fused_head, heads_for_step
 from h3q.models.dit.transformer import Transformer
 from h3q.models.linear import Linear
 from h3q.sampling.schedules import Schedule
-from support.helpers import DATA, edited, error, golden_error, h3_inputs, predict
+from support.files import edited
+from support.golden import golden_error
+from support.inputs import h3_inputs, predict
+from support.measures import error
+from support.sources import DATA
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 GOLDEN = DATA / "h3_tiny_omniref.safetensors"
 SMALL = {"width": 64, "height": 32, "video_frames": 22, "progress": False}
 VIDEO = [0.999, 0.987247, 0.972, 0.951429, 0.922154, 0.877171, 0.7992, 0.630947, 0]

@@ -16,10 +16,12 @@ from h3q.loading.vae import open_audio_vae, open_video_vae
 from h3q.media.write import fit_audio, writing_mp4
 from h3q.models.audio_vae import decode_audio
 from h3q.models.dit.transformer import Transformer
-from support.helpers import decoded, edited, error, write_media
+from support.files import edited
+from support.frames import decoded
+from support.measures import error
+from support.media_files import write_media
 from support.runs import SMALL_FLAGS, comment_of, count_calls
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 SMALL = {"width": 64, "height": 32, "progress": False}
 
 

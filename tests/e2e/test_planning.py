@@ -16,7 +16,7 @@ from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.placement import TransformerPlacement
 from h3q.runtime.memory import MemorySize
 from h3q.runtime.offload import Placement
-from support.helpers import write_media
+from support.media_files import write_media
 from support.runs import SMALL, SMALL_FLAGS
 
 GIB = 2**30
@@ -25,7 +25,7 @@ GIB = 2**30
 @pytest.fixture(scope="module")
 def full_size():
     """The released model's estimator, as on a GPU."""
-    estimator = DitLoader.plan(random_checkpoint(Architecture()), quantize="int8").needs(torch.device("cpu"))
+    estimator = DitLoader.plan(random_checkpoint(Architecture()), quantize="int8").memory_estimator(torch.device("cpu"))
     stacks = {name: replace(getattr(estimator, name), on_gpu=True) for name in ("blocks", "refiner", "adaln")}
     return replace(estimator, **stacks)
 

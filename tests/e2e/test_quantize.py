@@ -13,18 +13,11 @@ import h3q
 from h3q.formats.layout import format_to_write
 from h3q.quantization.encode import encode_weight
 from support.checkpoint_files import FORMATS, save, small_model
-from support.helpers import (
-    DATA,
-    edited,
-    error,
-    int8_weight,
-    metadata_of,
-    official_order,
-    packed_inputs,
-    predict,
-    raw,
-    write_shards,
-)
+from support.convrot import int8_weight
+from support.files import edited, metadata_of, official_order, write_shards
+from support.inputs import packed_inputs, predict
+from support.measures import error, raw
+from support.sources import DATA
 
 BLOCK_WEIGHT = re.compile(r"blocks\.\d+\.(attn\.(qkv_proj|out_proj|to_gate_compress)|mlp\.fc[12])\.weight")
 

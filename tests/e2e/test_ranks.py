@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import h3q
 from h3q.runtime.distributed import ParallelGroup
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 WORKER = Path(__file__).with_name("ranks_worker.py")
 ON_GPU = pytest.param(1, "cuda", marks=pytest.mark.gpu)
 

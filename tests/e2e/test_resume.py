@@ -18,7 +18,7 @@ from h3q.models import text_encoder, video_decoder
 from h3q.models.dit import transformer
 from h3q.pipeline import fingerprints
 from h3q.pipeline.plan import Keep
-from support.helpers import edited
+from support.files import edited
 from support.runs import SMALL, comment_of, count_calls, same_latents, steps_and_clip, stop_after
 
 

@@ -14,7 +14,7 @@ from h3q.models import text_encoder, video_decoder
 from h3q.models.dit import transformer
 from h3q.pipeline import model_cache
 from h3q.runtime import transfer
-from support.helpers import edited
+from support.files import edited
 from support.runs import SMALL, count_calls, same_latents, steps_and_clip, write_lora
 
 
@@ -164,6 +164,7 @@ def test_the_prompt_used_longest_ago_is_forgotten_first(model_folder, tmp_path, 
     assert counts == [1, 2, 2, 3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["diffusion_model", "loras", "llm", "vae", "init_img"])
 def test_a_replaced_file_is_noticed(model_folder, int8_file, tmp_path, option):
     def write(path, version):

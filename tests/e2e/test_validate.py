@@ -6,14 +6,10 @@ from safetensors.torch import load_file
 
 import h3q
 from support.checkpoint_files import FC1, FORMATS, save, small_model
-from support.helpers import (
-    DATA,
-    KITCHEN_FORMATS,
-    edited,
-    golden,
-    is_block_weight,
-    write_with_kitchen,
-)
+from support.files import edited
+from support.golden import golden
+from support.kitchen import KITCHEN_FORMATS, is_block_weight, write_with_kitchen
+from support.sources import DATA
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -28,6 +24,7 @@ def test_our_files_pass(native_file, tmp_path, format, model, device):
     assert result.checks["quantized_linear_count"] == result.checks["layers_executed"] == count
 
 
+@pytest.mark.needs("H3Q_GOLDEN")
 @pytest.mark.parametrize("name", ["int8_convrot", "fp8", "nvfp4"])
 def test_comfyuis_files_pass(name):
     assert h3q.validate(golden(f"h3_tiny_{name}")).errors == []

@@ -9,10 +9,7 @@ from safetensors.torch import load_file
 
 import h3q
 from support.checkpoint_files import save, small_model
-from support.helpers import (
-    edited,
-    write_shards,
-)
+from support.files import edited, write_shards
 
 
 def test_the_command_and_its_receipt(cli, native_file, int8_file, tmp_path):

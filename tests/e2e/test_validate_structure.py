@@ -6,12 +6,9 @@ from safetensors.torch import load_file
 
 import h3q
 from support.checkpoint_files import FC1, NORM, assert_only, drop, put
-from support.helpers import (
-    DATA,
-    edited,
-    int8_weight,
-    marker,
-)
+from support.convrot import int8_weight
+from support.files import edited, marker
+from support.sources import DATA
 
 STRUCTURE = {
     "missing scale": (drop(f"{FC1}.weight_scale"), FC1, "missing"),

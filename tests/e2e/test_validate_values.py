@@ -6,13 +6,9 @@ from safetensors.torch import load_file
 
 import h3q
 from support.checkpoint_files import FC1, FORMATS, NORM, assert_only, fill, put, save, small_model
-from support.helpers import (
-    DATA,
-    edited,
-    int8_weight,
-    marker,
-    official_order,
-)
+from support.convrot import int8_weight
+from support.files import edited, marker, official_order
+from support.sources import DATA
 
 HOLE = slice(40_000, 44_096)
 

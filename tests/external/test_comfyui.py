@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import h3q
-from support.helpers import COMFY_PYTHON, COMFY_ROOT, DATA, golden_error
+from support.golden import golden_error
+from support.sources import COMFY_PYTHON, COMFY_ROOT, DATA
 
 pytestmark = [pytest.mark.needs("H3Q_COMFY_ROOT"), pytest.mark.slow]
 FORMATS = ["int8", "fp8", "nvfp4", "w4a8"]

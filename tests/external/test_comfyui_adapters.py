@@ -7,9 +7,10 @@ import pytest
 from safetensors.torch import load_file
 
 from support.adapters import KINDS, adapter_for, merged_tensors, save, small_model
-from support.helpers import COMFY_PYTHON, COMFY_ROOT, error
+from support.measures import error
+from support.sources import COMFY_PYTHON, COMFY_ROOT
 
-pytestmark = [pytest.mark.skipif(not COMFY_ROOT, reason="set H3Q_COMFY_ROOT to run this"), pytest.mark.slow]
+pytestmark = [pytest.mark.needs("H3Q_COMFY_ROOT"), pytest.mark.slow]
 
 LAYERS = ["blocks.0.attn.qkv_proj", "blocks.0.attn.out_proj", "blocks.1.mlp.fc2"]
 # For a DoRA of rows ComfyUI divides by the old norm, where trainers and h3q divide by the new one.

@@ -14,7 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.comfyui_server import serving
-from support.helpers import edited, error
+from support.files import edited
+from support.measures import error
 
 pytestmark = [pytest.mark.needs("H3Q_COMFY_ROOT"), pytest.mark.slow]
 needs_other_nodes = pytest.mark.needs("H3Q_COMFY_NODES")

@@ -20,11 +20,11 @@ from h3q.loading.tokenizer import SPECIAL_TOKENS, open_tokenizer
 from h3q.loading.vae import open_audio_vae, open_video_vae
 from h3q.media.video import load_video
 from h3q.models.text_input import make_processor
-from support.helpers import error
+from support.measures import error
 
 CPU = torch.device("cpu")
 REPO = Path(os.environ.get("H3Q_OFFICIAL", ""))
-pytestmark = pytest.mark.skipif("H3Q_OFFICIAL" not in os.environ, reason="set H3Q_OFFICIAL to run this")
+pytestmark = pytest.mark.needs("H3Q_OFFICIAL")
 OPENERS = {
     "text_encoder": lambda settings: open_text_encoder(REPO, settings, torch.bfloat16, vision=True, absent=True),
     "vae": lambda settings: open_video_vae(REPO, settings, CPU, absent=True),
@@ -85,7 +85,7 @@ def test_minimaxs_video_vae_folder_at_full_size(tmp_path):
     sparse_safetensors(folder / "source/model.safetensors", {k: v.shape for k, v in theirs.state_dict().items()})
     released = OPENERS["vae"](REPO / "vae")
     for path, settings in ((folder, folder), (folder / "source",) * 2, (folder / "source/model.safetensors", None)):
-        component = open_video_vae(path, settings, CPU).checked()
+        component = open_video_vae(path, settings, CPU).validated()
         assert settings_of(component) == settings_of(released)
         assert component.tensors.keys() == released.tensors.keys()
 
@@ -103,7 +103,7 @@ def test_minimaxs_video_vae_gives_the_same_pixels_in_miniature(tmp_path):
 
     latents = torch.randn(1, 24, 7, 2, 2)
     image = torch.randn(1, 3, 1, 32, 32)
-    component = open_video_vae(folder, folder, CPU).checked()
+    component = open_video_vae(folder, folder, CPU).validated()
     with component.loaded(CPU, "encoder", "quant_conv", "post_quant_conv", "decoder") as ours:
         assert error(ours.decoder(ours.post_quant_conv(latents)), theirs.decode(latents)) < 1e-5
         assert error(ours.quant_conv(ours.encoder(image)), theirs.encode(image)) < 1e-5
@@ -116,9 +116,9 @@ def test_minimaxs_audio_vae_folder_gives_the_same_audio_at_full_size(tmp_path):
     theirs = minimax_module("audio_vae.dac_audio_vae").DacAudioVAE(**arguments).eval().requires_grad_(False)
     save_file(theirs.state_dict(), folder / "model.safetensors")
     released = OPENERS["audio_vae"](REPO / "audio_vae")
-    assert settings_of(open_audio_vae(folder / "model.safetensors", None).checked()) == settings_of(released)
+    assert settings_of(open_audio_vae(folder / "model.safetensors", None).validated()) == settings_of(released)
 
-    component = open_audio_vae(folder, folder).checked()
+    component = open_audio_vae(folder, folder).validated()
     assert settings_of(component) == settings_of(released)
     latents = torch.randn(1, 32, 3)
     with component.loaded(CPU, "dec_in_proj", "decoder") as ours:

@@ -10,7 +10,7 @@ from h3q.kernels.attention8 import int8_attention_kernel, int8_attention_torch
 from h3q.kernels.routing import Segment, sol_pattern
 from h3q.kernels.sparse import sparse_attention_kernel
 from support.attention_cases import block_49, exact, gaussian
-from support.helpers import error
+from support.measures import error
 
 ON_A_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "RTX kernel")]
 

@@ -25,7 +25,7 @@ from h3q.kernels.tiles import consecutive_tiles
 from h3q.kernels.unpack import Packed, unpack
 from h3q.loading.dit_loader import DitLoader
 from h3q.models.dit.execution import ExecutionConfig
-from support.helpers import packed_inputs, predict
+from support.inputs import packed_inputs, predict
 from support.offline_gpu import compiling, inner_loop, registers_of
 
 triton = pytest.importorskip("triton")

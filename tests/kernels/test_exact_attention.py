@@ -8,7 +8,7 @@ import torch
 
 from h3q.kernels import exact_attention as module
 from support.attention_cases import exact
-from support.helpers import error
+from support.measures import error
 
 MULTIPROCESSORS = 4
 FILLS_THE_GPU = 2 * MULTIPROCESSORS * 64  # tokens at which one head gives FlashAttention 2 no reason to split

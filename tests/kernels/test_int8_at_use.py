@@ -16,15 +16,10 @@ from h3q.formats.layout import Format
 from h3q.loading.dit_loader import DitLoader
 from h3q.models.linear import Linear
 from support.checkpoint_files import save_gguf
-from support.helpers import (
-    error,
-    int8_weight,
-    is_block_weight,
-    kitchen_tensors,
-    packed_inputs,
-    predict,
-    rotated,
-)
+from support.convrot import int8_weight, rotated
+from support.inputs import packed_inputs, predict
+from support.kitchen import is_block_weight, kitchen_tensors
+from support.measures import error
 
 CPU = torch.device("cpu")
 
@@ -138,7 +133,7 @@ def test_a_lora_runs_beside_the_packed_weight(packed_file, device, tmp_path):
 def test_the_plan_counts_the_int8_copy(packed_file):
     loader = DitLoader.plan(open_checkpoint(packed_file), quantize="int8")
     assert loader.describe().endswith("run as INT8")
-    for footprint in loader.needs(CPU).footprints:
+    for footprint in loader.memory_estimator(CPU).footprints:
         fc1 = footprint.costs["fc1"]
         assert fc1.operand_row == fc1.inputs
         assert fc1.inputs * fc1.outputs <= fc1.unpacked < 2 * fc1.inputs * fc1.outputs

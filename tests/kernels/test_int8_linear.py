@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 import h3q
 from h3q.kernels import elementwise
 from h3q.kernels.rotation import rotate
-from support.helpers import DATA, FLOAT_TYPES, error, int8_weight, outlier_heavy, rotated
+from support.convrot import int8_weight, outlier_heavy, rotated
+from support.measures import FLOAT_TYPES, error
+from support.sources import DATA
 
 
 @given(st.sampled_from([1, 4, 16, 64, 256, 1024]), st.integers(1, 3), st.integers(1, 5))

@@ -22,7 +22,8 @@ from h3q.kernels.routing import Segment, sol_pattern, vsa_pattern
 from h3q.kernels.sparse import sparse_attention, sparse_attention_torch
 from h3q.kernels.unpack import Packed, unpack, unpack_torch
 from support.attention_cases import exact
-from support.helpers import FLOAT_TYPES, error, outlier_heavy
+from support.convrot import outlier_heavy
+from support.measures import FLOAT_TYPES, error
 from support.offline_gpu import interpreting
 
 pytest.importorskip("triton")

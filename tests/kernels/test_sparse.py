@@ -21,7 +21,9 @@ from h3q.kernels.sparse import sparse_attention
 from h3q.models.dit.block import AttentionMetadata, run_block_
 from h3q.models.dit.segments import packed_segments
 from support.attention_cases import exact
-from support.helpers import DATA, error, h3_inputs, packed_inputs, predict
+from support.inputs import h3_inputs, packed_inputs, predict
+from support.measures import error
+from support.sources import DATA
 
 CPU = torch.device("cpu")
 CUBES = {64: (4, 4, 4), 128: (4, 4, 8), 256: (4, 8, 8)}

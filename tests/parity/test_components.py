@@ -16,9 +16,12 @@ from h3q.loading.vae import open_audio_vae, open_video_vae
 from h3q.models import audio_vae, text_encoder, vae
 from h3q.models.text_input import TextInput
 from h3q.runtime.offload import LayerOffloader, Placement
-from support.helpers import COMFY_PYTHON, COMFY_ROOT, decoded, edited, error, kitchen_tensors
+from support.files import edited
+from support.frames import decoded
+from support.kitchen import kitchen_tensors
+from support.measures import error
+from support.sources import COMFY_PYTHON, COMFY_ROOT
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 CPU = torch.device("cpu")
 CONFIGS = {
     "vae": {
@@ -50,7 +53,7 @@ def comfy(tmp_path_factory):
 
 
 def hidden_state(path, settings, ids, device=CPU, placement=(0, 0), dtype=torch.float32):
-    encoder = open_text_encoder(path, settings, dtype, vision=False).checked()
+    encoder = open_text_encoder(path, settings, dtype, vision=False).validated()
     layers = LayerOffloader(text_encoder.layer_specs(encoder), device, Placement(*placement))
     words = ids[0].tolist()
     text = TextInput(ids=words, tags=[1] * len(words), modality_ids=[0] * len(words), vision={}, embeddings={})
@@ -71,21 +74,22 @@ def test_comfyuis_video_vae(comfy, tmp_path):
     folder, io = comfy
     path = folder / "vae.safetensors"
     expected = 255 * io["pixels"][0].permute(1, 2, 3, 0)
-    component = open_video_vae(path, folder / "vae", CPU).checked()
+    component = open_video_vae(path, folder / "vae", CPU).validated()
     assert (decoded(component, io["latents"], 39) - expected).abs().max() < 0.51
     mean, std = (torch.tensor(x).view(3, 1, 1, 1) for x in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
     with component.loaded(CPU, "encoder", "quant_conv") as model:
         latents = model.encode((io["image"] - mean) / std).latent_dist.mode()
     assert error(latents, vae.denormalized(io["image_latents"], component.model)) < 1e-5
     int8 = quantized_by_kitchen(path, tmp_path / "int8.safetensors", lambda key: "transformer_blocks" in key, "int8")
-    assert (decoded(open_video_vae(int8, folder / "vae", CPU).checked(), io["latents"], 39) - expected).abs().max() < 1
+    quantized = open_video_vae(int8, folder / "vae", CPU).validated()
+    assert (decoded(quantized, io["latents"], 39) - expected).abs().max() < 1
     assert h3q.validate(int8, src=path, model=folder, execute=True, device="cpu").errors == []
 
 
 @pytest.mark.needs("H3Q_COMFY_ROOT")
 def test_comfyuis_audio_vae(comfy):
     folder, io = comfy
-    component = open_audio_vae(folder / "audio_vae.safetensors", folder / "audio_vae").checked()
+    component = open_audio_vae(folder / "audio_vae.safetensors", folder / "audio_vae").validated()
     assert error(audio_vae.decode_audio(component, io["audio_latents"][0].transpose(0, 1), CPU), io["audio"][0]) < 1e-4
     with component.loaded(CPU, *audio_vae.ENCODER) as model:
         latents = model.encode(io["wave"].transpose(0, 1)).latent_dist.mode()
@@ -98,7 +102,7 @@ def test_comfyuis_text_encoder(comfy):
     path = folder / "llm.safetensors"
     settings = folder / "text_encoder"
     assert error(hidden_state(path, settings, io["ids"]), io["hidden"]) < 1e-5
-    with open_text_encoder(path, settings, torch.float32, vision=True).checked().loaded(CPU, "visual") as model:
+    with open_text_encoder(path, settings, torch.float32, vision=True).validated().loaded(CPU, "visual") as model:
         assert error(model.visual(io["patches"], torch.tensor([[1, 4, 4]])).pooler_output, io["seen"]) < 1e-5
 
 
@@ -109,7 +113,7 @@ def test_a_quantized_text_encoder_gives_what_comfyui_gets_from_the_same_file(com
     path = folder / f"llm_{name}.safetensors"
     settings = folder / "text_encoder"
     assert error(hidden_state(path, settings, io["ids"]), io[f"hidden_{name}"]) < 1e-5
-    with open_text_encoder(path, settings, torch.float32, vision=True).checked().loaded(CPU, "visual") as model:
+    with open_text_encoder(path, settings, torch.float32, vision=True).validated().loaded(CPU, "visual") as model:
         assert error(model.visual(io["patches"], torch.tensor([[1, 4, 4]])).pooler_output, io[f"seen_{name}"]) < 1e-5
 
 

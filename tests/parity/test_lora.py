@@ -14,7 +14,9 @@ from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.placement import TransformerPlacement
 from h3q.runtime.offload import Placement
 from support.adapters import HEAD_DIM, KINDS, SIGNS, adapter_for, keyed, pruned, save, small_model
-from support.helpers import error, packed_inputs, predict, rotated
+from support.convrot import rotated
+from support.inputs import packed_inputs, predict
+from support.measures import error
 
 LINEARS = [
     f"{block}.{layer}"
@@ -295,7 +297,7 @@ def test_a_cancelled_change_keeps_the_blocks_for_the_next(base, model_in, write,
 def test_the_plan_counts_factors_gates_and_merging(base, model_in, write):
     def needs(adapter):
         loras = [write(adapter, "adapter")] if adapter else []
-        return DitLoader.plan(open_checkpoint(model_in("int8")), loras=loras).needs(torch.device("cpu"))
+        return DitLoader.plan(open_checkpoint(model_in("int8")), loras=loras).memory_estimator(torch.device("cpu"))
 
     plain = needs(None)
     shapes = [base[f"{layer}.weight"].shape for layer in LINEARS[:4]]

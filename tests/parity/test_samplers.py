@@ -16,7 +16,8 @@ from h3q.pipeline.jobs import Job
 from h3q.pipeline.request import Request
 from h3q.sampling.packing import TextEmbedding
 from h3q.sampling.samplers import SAMPLERS
-from support.helpers import COMFY_PYTHON, COMFY_ROOT, DATA, error
+from support.measures import error
+from support.sources import COMFY_PYTHON, COMFY_ROOT, DATA
 
 MODEL = DATA / "h3_tiny_pruned.safetensors"
 GOLDEN = DATA / "comfyui_samplers.safetensors"

@@ -12,9 +12,9 @@ from PIL import Image
 import h3q
 from h3q.media.audio import load_audio
 from h3q.media.video import load_video
-from support.helpers import error, write_media
+from support.measures import error
+from support.media_files import write_media
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 EXACT = {"quantize": "none", "dtype": torch.float32, "device": "cpu", "progress": False}
 SMALL = {"width": 64, "height": 32, "steps": 2, "seed": 7, "preset": "reference"}
 

@@ -21,7 +21,7 @@ from support.component_files import (
     with_hole,
     write_gguf,
 )
-from support.helpers import error, raw
+from support.measures import error, raw
 
 CPU = torch.device("cpu")
 IMAGE_TOKEN = 199
@@ -83,7 +83,7 @@ class Miniature:
 
     def assert_equivalent(self, path, weights, **options):
         self.oracle.load_state_dict({re.sub(r"^model\.", "language_model.", k): v for k, v in weights.items()})
-        encoder = self.open(path, **options).checked()
+        encoder = self.open(path, **options).validated()
         assert error(self.run(encoder), self.oracle(**self.inputs).last_hidden_state) < 1e-5
         return encoder
 
@@ -209,7 +209,7 @@ def test_an_mmproj_is_found_beside_the_encoder_only_if_it_is_unambiguous(miniatu
     path = tmp_path / source.name
     path.write_bytes(source.read_bytes())
     tower = llama_cpp_tower(dense)
-    assert miniature.open(path, vision=False).checked().files[0] == path
+    assert miniature.open(path, vision=False).validated().files[0] == path
 
     write_gguf(tower | {"mm.2.bias": torch.ones(32)}, tmp_path / "mmproj-8B.gguf", GGUF_TYPES.F32, "clip")
     with pytest.raises(h3q.H3QError, match=r"no vision tower.*--llm-vision.*mmproj-8B.*another model"):
@@ -255,7 +255,7 @@ def test_a_format_with_its_own_runtime_is_refused_by_name(miniature, suffix, nam
 def test_a_tensor_under_two_names_is_refused(miniature, tmp_path):
     path = save(miniature.weights | {"blk.3.attn_norm.weight": torch.ones(64)}, tmp_path / "a.safetensors")
     with pytest.raises(h3q.H3QError, match=r"a second copy of model\.layers\.3\.input_layernorm"):
-        miniature.open(path).checked()
+        miniature.open(path).validated()
 
 
 @pytest.mark.slow
@@ -268,14 +268,14 @@ def test_a_hole_is_refused_but_the_vocabularys_padding_is_not(miniature, tmp_pat
     weights["model.layers.7.mlp.up_proj.weight"] = with_hole(weights["model.layers.7.mlp.up_proj.weight"])
     path = save(weights, tmp_path / "b.safetensors")
     with pytest.raises(h3q.H3QError, match=r"layers\.7\.mlp\.up_proj.*hole"):
-        miniature.run(miniature.open(path).checked())
-    assert miniature.run(miniature.open(path).checked(allow_zeros=True)).isfinite().all()
+        miniature.run(miniature.open(path).validated())
+    assert miniature.run(miniature.open(path).validated(allow_zeros=True)).isfinite().all()
 
 
 def test_the_stand_in_for_the_default_download_has_its_published_size(tmp_path):
     stand_in = open_text_encoder(
         tmp_path, None, torch.bfloat16, vision=True, absent=True, stand_in_format=Format("nvfp4")
-    ).checked()
+    ).validated()
     assert len(stand_in.tensors) + len(stand_in.inventory.quantized) == 2054  # with a marker for each layer
     header_bytes = 15_687_142_551 - sum(tensor.nbytes for tensor in stand_in.tensors.values())
     assert 0 < header_bytes < 300_000

@@ -14,18 +14,12 @@ from h3q.bench.workload import Workload
 from h3q.checkpoint.architecture import Architecture
 from h3q.kernels.attention import tiled_attention
 from h3q.models.dit.execution import ExecutionConfig
-from support.helpers import (
-    edited,
-    error,
-    golden,
-    golden_error,
-    marker,
-    official_order,
-    packed_inputs,
-    predict,
-    write_shards,
-)
+from support.files import edited, marker, official_order, write_shards
+from support.golden import golden, golden_error
+from support.inputs import packed_inputs, predict
+from support.measures import error
 
+TASKS = ("t2va", "fl2va", "ref2va")
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -42,16 +36,19 @@ def test_matches_diffusers(model_folder, native_file, device, dtype, tolerance, 
     assert (result.sample.shape, result.audio_sample.shape) == ((batch, 283, 96), (batch, 10, 32))
 
 
+def golden_case(name, case, mode, tolerance):
+    """Return a test's parameters. Only the pruned model is small enough for the repository."""
+    marks = [] if name == "pruned" else [pytest.mark.needs("H3Q_GOLDEN")]
+    return pytest.param(name, case, mode, tolerance, marks=marks)
+
+
 @pytest.mark.parametrize(
     ("name", "case", "mode", "tolerance"),
     [
-        *((name, case, "f32", 1e-5) for name in ("bf16", "pruned") for case in ("t2va", "fl2va", "ref2va")),
-        *(("int8_convrot", case, "f32", 1e-2) for case in ("t2va", "fl2va", "ref2va")),
-        *(("nvfp4", case, "f32", 1e-5) for case in ("t2va", "fl2va", "ref2va")),
-        ("nvfp4", "t2va", "bf16", 2e-2),
-        ("bf16", "t2va", "bf16", 2e-2),
-        ("pruned", "t2va", "bf16", 2e-2),
-        ("int8_convrot", "t2va", "bf16", 3e-2),
+        *(golden_case(name, task, "f32", 1e-5) for name in ("bf16", "pruned", "nvfp4") for task in TASKS),
+        *(golden_case("int8_convrot", task, "f32", 1e-2) for task in TASKS),
+        *(golden_case(name, "t2va", "bf16", 2e-2) for name in ("bf16", "pruned", "nvfp4")),
+        golden_case("int8_convrot", "t2va", "bf16", 3e-2),
     ],
 )
 def test_matches_comfyui(device, name, case, mode, tolerance):
@@ -59,12 +56,14 @@ def test_matches_comfyui(device, name, case, mode, tolerance):
     assert golden_error(model, name, case, mode) < tolerance
 
 
+@pytest.mark.needs("H3Q_GOLDEN")
 @pytest.mark.parametrize(("mode", "tolerance"), [("f32", 1e-5), ("bf16", 2e-2)])
 def test_dequantized_fp8_matches_comfyui(mode, tolerance):
     model = h3q.load_transformer(golden("h3_tiny_fp8"), device="cpu", dtype=DTYPES[mode])
     assert golden_error(model, "fp8", "t2va", mode) < tolerance
 
 
+@pytest.mark.needs("H3Q_GOLDEN")
 def test_full_precision_markers_match_comfyuis_dequantized_run(device, tmp_path):
     def mark(tensors):
         fields = {"format": "int8_tensorwise", "convrot": True, "full_precision_matrix_mult": True}
@@ -75,11 +74,11 @@ def test_full_precision_markers_match_comfyuis_dequantized_run(device, tmp_path)
     assert golden_error(model, "int8_convrot", "t2va", "f32_dequant") < 1e-5
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values())
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("format", "attention"), [*((name, "exact") for name in (None, "int8", "fp8", "nvfp4", "w4a8")), ("int8", "int8")]
 )
-@pytest.mark.parametrize(("tokens", "batch"), [(777, 1), (300, 2)])
+@pytest.mark.parametrize(("tokens", "batch"), [pytest.param(777, 1, marks=pytest.mark.slow), (300, 2)])
 def test_fusing_and_chunking_leave_the_bits_alone(
     native_file, quantized, device, dtype, format, attention, tokens, batch
 ):

@@ -23,9 +23,9 @@ from support.component_files import (
     with_hole,
     write_gguf,
 )
-from support.helpers import decoded, error
+from support.frames import decoded
+from support.measures import error
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 CPU = torch.device("cpu")
 HEADS = 2
 MEAN = [0.1] * 24
@@ -104,7 +104,7 @@ class VideoMiniature:
         self.oracle.load_state_dict(weights)
         frames = self.oracle.decode(self.latents * STD[0] + MEAN[0]).sample[0].permute(1, 2, 3, 0)
         frames = frames * torch.tensor((0.229, 0.224, 0.225)) + torch.tensor((0.485, 0.456, 0.406))
-        return (decoded(component.checked(), self.latents, 22) - 255 * frames.clamp(0, 1)).abs().max()
+        return (decoded(component.validated(), self.latents, 22) - 255 * frames.clamp(0, 1)).abs().max()
 
 
 @pytest.fixture(scope="module")
@@ -214,12 +214,12 @@ def test_a_sibling_vae_is_refused_as_what_it_is(video, outputs, message, tmp_pat
 @pytest.mark.parametrize("name", ["decoder.transformer_blocks.1.attn.to_qkv", "encoder.down.2.block.0.conv1"])
 def test_a_hole_in_a_video_vae_is_refused(video, name, tmp_path):
     path = save(video.native | {f"{name}.weight": with_hole(video.native[f"{name}.weight"])}, tmp_path / "a.sft")
-    with pytest.raises(h3q.H3QError, match="hole"), video.open(path).checked().loaded(CPU, "encoder", "decoder"):
+    with pytest.raises(h3q.H3QError, match="hole"), video.open(path).validated().loaded(CPU, "encoder", "decoder"):
         pass
 
 
 def test_decoding_can_be_cancelled_before_any_block(video, tmp_path):
-    component = video.open(save(video.native, tmp_path / "a.safetensors")).checked()
+    component = video.open(save(video.native, tmp_path / "a.safetensors")).validated()
     blocks = LayerOffloader(video_decoder.block_specs(component), CPU, Placement())
     calls = []
 
@@ -276,6 +276,6 @@ def test_an_audio_vae_in_any_form(video, model_folder, form, tmp_path):
     oracle.requires_grad_(False).load_state_dict(dense)
     wave = torch.randn(1, 1, 1600)
     latents = torch.randn(1, 32, 2)
-    with open_audio_vae(path, settings).checked().loaded(CPU, *dict(oracle.named_children())) as model:
+    with open_audio_vae(path, settings).validated().loaded(CPU, *dict(oracle.named_children())) as model:
         assert error(model.encode(wave).latent_dist.mode(), oracle.encode(wave).latent_dist.mode()) < 1e-4
         assert error(model.decode(latents).sample, oracle.decode(latents).sample) < 1e-4

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,11 @@ def test_imports_go_down_the_architectures_table():
             assert level[other] > level[own], f"{path} imports {other}"
 
 
+def test_the_version_is_stated_alike_twice():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert project["version"] == h3q.__version__
+
+
 def test_help_imports_nothing_heavy():
     modules = imported_by("generate", "--help")
     assert "typer" in modules
@@ -48,6 +54,7 @@ def test_the_slow_path_says_so_once(caplog):
     assert caplog.text.count("the slow path") == 1
 
 
+@pytest.mark.slow
 def test_bench_races_equal_work_and_writes_json(tmp_path, device):
     pytest.importorskip("comfy_kitchen")
     small = Architecture(2, 1, 256, num_attention_heads=2, ffn_hidden_size=512, text_dim=32, time_embed_dim=16)

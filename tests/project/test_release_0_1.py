@@ -7,8 +7,9 @@ import pytest
 from safetensors.torch import load_file
 
 import h3q
-from support.helpers import DATA, error
+from support.measures import error
 from support.release_cases import CASES, build_fixed_model, options_for
+from support.sources import DATA
 
 PIPELINE = (
     "model diffusion_model llm vae audio_vae comfy_models quantize qkv_order loras unpruned attention sparsity "

@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.helpers import COMFY_PYTHON, COMFY_ROOT
+from support.sources import COMFY_PYTHON, COMFY_ROOT
 
 PATIENCE_SECONDS = 180
 

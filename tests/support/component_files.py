@@ -5,7 +5,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support.helpers import KITCHEN_FORMATS, marker
+from support.files import marker
+from support.kitchen import KITCHEN_FORMATS
 
 GGUF_TYPES = gguf.GGMLQuantizationType
 

@@ -184,3 +184,26 @@ def black_ink_profile():
     corners = bytes([255, 128, 128, 0, 128, 128]) * 8
     table = struct.pack(">4s4x3Bx", b"mft1", 4, 3, 2) + identity_matrix + 4 * straight_curve + corners
     return icc_profile(b"prtr", b"CMYK", b"Lab ", {b"A2B0": table + 3 * straight_curve})
+
+
+def write_media(path, seconds=2, fps=24, layout="stereo", rate=32000, rotation=0):
+    """Write frames of 64x32 that brighten with time and have a red top left corner, and a 440 Hz tone."""
+    with av.open(path, "w", "matroska" if path.suffix == ".mka" else None) as file:
+        video = file.add_stream("libx264", rate=fps, width=64, height=32, options={"crf": "0"}) if fps else None
+        audio = file.add_stream("pcm_s16le", rate=rate, layout=layout) if layout else None
+        if video:
+            if rotation:
+                video.set_display_rotation(rotation)
+            for i in range(round(seconds * fps)):
+                pixels = np.full((32, 64, 3), round(100 * i / fps % 250), np.uint8)
+                pixels[:8, :8] = 255, 0, 0
+                file.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            file.mux(video.encode())
+        if audio:
+            tone = (8000 * np.sin(2 * np.pi * 440 * np.arange(round(seconds * rate)) / rate)).astype(np.int16)
+            frame = av.AudioFrame.from_ndarray(
+                tone.repeat(audio.codec_context.channels)[None], format="s16", layout=layout
+            )
+            frame.sample_rate, frame.pts = rate, 0
+            file.mux([*audio.encode(frame), *audio.encode()])
+    return path

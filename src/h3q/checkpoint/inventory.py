@@ -53,7 +53,7 @@ class TensorInventory:
             if count > 1:
                 raise foreign_format_error(path, format_name, self.declarations.tensors)
 
-    def sound(self, path: Path) -> dict[str, Layer]:
+    def require_valid(self, path: Path) -> dict[str, Layer]:
         """Return the layers, or raise an error that names the faulty tensors."""
         self.refuse_unknown_format(path)
         if self.findings:
@@ -64,7 +64,7 @@ class TensorInventory:
 
 def validated_layers(checkpoint: Checkpoint) -> dict[str, Layer]:
     """Return a transformer's linear layers, guarded against holes, or raise an error that names the faulty tensors."""
-    layers = take_inventory(checkpoint).sound(checkpoint.path)
+    layers = take_inventory(checkpoint).require_valid(checkpoint.path)
     if checkpoint.allow_zeros:
         return layers
     # ``open_checkpoint`` has guarded the float weights, so that whatever is merged into them is covered too.

@@ -187,7 +187,7 @@ def _open_once(
             widths = transformer_widths(checkpoint.architecture)
         else:
             component = _open_component(kind, path, settings, config.llm_vision, needs_vision)
-            layers = component.checked(config.allow_zeros).inventory.layers
+            layers = component.validated(config.allow_zeros).inventory.layers
             widths = {kind: component_width(component, kind)}
         if look_for_holes and not config.allow_zeros:
             _read_samples(layers)

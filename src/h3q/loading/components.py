@@ -71,14 +71,14 @@ def open_encoder(found: ModelPaths, config: ModelConfig, task: str, dtype: torch
         mmproj=found.llm_vision,
         stand_in_format=_DEFAULT_ENCODER_FORMAT if found.awaits_default(TEXT) else None,
     )
-    return encoder.checked(config.allow_zeros)
+    return encoder.validated(config.allow_zeros)
 
 
 def open_vaes(found: ModelPaths, config: ModelConfig, device: torch.device) -> tuple[Component, Component]:
     """Open the video and audio VAEs."""
     video_vae = open_video_vae(found.paths[VIDEO], found.settings[VIDEO], device, absent=VIDEO in found.downloads)
     audio_vae = open_audio_vae(found.paths[AUDIO], found.settings[AUDIO], absent=AUDIO in found.downloads)
-    return video_vae.checked(config.allow_zeros), audio_vae.checked(config.allow_zeros)
+    return video_vae.validated(config.allow_zeros), audio_vae.validated(config.allow_zeros)
 
 
 def open_text_tokenizer(found: ModelPaths, text_encoder: Component) -> Any:

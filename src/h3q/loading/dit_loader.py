@@ -32,7 +32,7 @@ from h3q.models.dit.transformer import Transformer
 from h3q.models.layer_spec import Recoding, make_layer_spec, under
 from h3q.models.linear import Linear, frozen
 from h3q.paths import PathLike
-from h3q.quantization.convert import plan_formats
+from h3q.quantization.encode import plan_formats
 from h3q.runtime.memory import StackFootprint
 from h3q.runtime.offload import LayerOffloader, LayerSpec, Placement
 
@@ -107,7 +107,7 @@ class DitLoader:
             phrases.append("run as INT8")
         return ", ".join(phrases)
 
-    def needs(self, device: torch.device) -> MemoryEstimator:
+    def memory_estimator(self, device: torch.device) -> MemoryEstimator:
         """Return what the transformer takes in memory, adapters included, without reading a weight."""
         architecture = self.checkpoint.architecture
         blocks = StackFootprint.of([self.block(name, device) for name in self._stacks["blocks"]], device)
@@ -155,11 +155,13 @@ class DitLoader:
                 emptied to make room and can't run afterwards, but can be given again if this load fails.
         """
         architecture = self.checkpoint.architecture
-        needs = self.needs(device)
+        estimator = self.memory_estimator(device)
         check_kind(execution.attention, architecture.attention_head_dim)
         backend = backend_for(device)  # a slow path says so now, not after the wait
         self._warn_of_costs(device)
-        placement = placement or TransformerPlacement(Placement(needs.blocks.count), Placement(needs.refiner.count))
+        placement = placement or TransformerPlacement(
+            Placement(estimator.blocks.count), Placement(estimator.refiner.count)
+        )
 
         overlay_specs = {stack: self._overlay_specs(names, device) for stack, names in self._stacks.items()}
         _encode_factors(spec for specs in overlay_specs.values() for spec in specs)
@@ -177,8 +179,8 @@ class DitLoader:
 
         members |= self._small_members(device)
         members["base_stacks"] = BaseStacks(base_stacks)
-        members["adaln"] = self._adaln(device, is_resident=needs.adaln is None)
-        members["fit"] = partial(needs.fit, placement, vram)
+        members["adaln"] = self._adaln(device, is_resident=estimator.adaln is None)
+        members["fit"] = partial(estimator.fit, placement, vram)
         model = Transformer(architecture, self.dtype, execution, **members)
         if backend.triton:
             model.compile_kernels()

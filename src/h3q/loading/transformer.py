@@ -84,7 +84,7 @@ def load_transformer(
     recipe = pick_recipe(checkpoint, sparsity=shortcuts.sparsity, vsa_tile=shortcuts.vsa_tile)
     execution = execution_for_model(checkpoint.path, recipe, exact, shortcuts, strict=False)
 
-    estimator = loader.needs(device)
+    estimator = loader.memory_estimator(device)
     placement = estimator.place(available, tokens or _USUAL_TOKENS, execution, offload=offload_to_cpu)
     estimator.require_storable(placement)
     estimator.fit(placement, available.vram, execution, tokens or 1)  # refuses a length that can't fit

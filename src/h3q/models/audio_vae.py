@@ -25,7 +25,7 @@ def encode_audio(vae: Component, clips: Sequence[Tensor], device: torch.device) 
         return []
     with vae.loaded(device, *ENCODER) as model, repeatable_convolutions():
         posteriors = [model.encode(samples.to(device)[:, None], return_dict=False)[0] for samples in clips]
-        return [vae.finite(normalized(posterior.mode().cpu(), model)) for posterior in posteriors]
+        return [vae.require_finite(normalized(posterior.mode().cpu(), model)) for posterior in posteriors]
 
 
 @torch.no_grad()
@@ -33,13 +33,13 @@ def decode_audio(vae: Component, latents: Tensor, device: torch.device) -> Tenso
     """Return ``[2, samples]`` on the CPU."""
     with vae.loaded(device, *DECODER) as model, repeatable_convolutions():
         samples = model.decode(denormalized(latents.to(device), model), return_dict=False)[0]
-    return vae.finite(samples)[:, 0].cpu()
+    return vae.require_finite(samples)[:, 0].cpu()
 
 
 def encoding_bytes(vae: Component, samples: int) -> int:
     """Return the VRAM of the encoder's weights and activations."""
     widest = samples * vae.model.config.encoder_dim * _STEREO_FP32_BYTES
-    return int(_WEIGHT_COPIES * vae.unit(*ENCODER).nbytes + _ENCODER_COPIES * widest)
+    return int(_WEIGHT_COPIES * vae.layer_spec(*ENCODER).nbytes + _ENCODER_COPIES * widest)
 
 
 def decoding_bytes(vae: Component, seconds: float) -> int:
@@ -47,4 +47,4 @@ def decoding_bytes(vae: Component, seconds: float) -> int:
     config = vae.model.config
     last_channels = config.decoder_dim >> len(config.decoder_rates)
     widest = seconds * config.sampling_rate * last_channels * _STEREO_FP32_BYTES
-    return int(_WEIGHT_COPIES * vae.unit(*DECODER).nbytes + _DECODER_COPIES * widest)
+    return int(_WEIGHT_COPIES * vae.layer_spec(*DECODER).nbytes + _DECODER_COPIES * widest)

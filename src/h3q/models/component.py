@@ -46,12 +46,12 @@ class Component:
         """Every file that is read: the weights, any index or mmproj, and the configs."""
         return self.container.files + self.config_files
 
-    def checked(self, allow_zeros: bool = False) -> "Component":
+    def validated(self, allow_zeros: bool = False) -> "Component":
         """Return the component, or raise an error that names its faulty tensors.
 
         Unless ``allow_zeros`` is set, a weight with a zero-filled hole raises one too, when it is read.
         """
-        layers = self.inventory.sound(self.path)
+        layers = self.inventory.require_valid(self.path)
         if allow_zeros:
             return self
         layers.update(guard_against_holes(layers, self.path))
@@ -73,7 +73,7 @@ class Component:
         ]
         return max(sizes, default=0)
 
-    def unit(self, *prefixes: str, without: str | None = None) -> LayerSpec[None]:
+    def layer_spec(self, *prefixes: str, without: str | None = None) -> LayerSpec[None]:
         """Return the spec of some submodules. Building it puts their weights into the model, until ``unload``."""
         starts = tuple(f"{prefix}." for prefix in prefixes)
 
@@ -117,13 +117,13 @@ class Component:
     def loaded(self, device: torch.device, *prefixes: str, without: str | None = None) -> Iterator[Any]:
         """Yield the model with some submodules' weights on a device, and free them afterwards."""
         try:
-            self.unit(*prefixes, without=without).load(device)
+            self.layer_spec(*prefixes, without=without).load(device)
             move_buffers(self.model, device)
             yield self.model
         finally:
             self.unload(*prefixes)
 
-    def finite(self, result: Tensor) -> Tensor:
+    def require_finite(self, result: Tensor) -> Tensor:
         """Return one of the component's results, or raise an error if it holds NaN or infinity."""
         if not result.isfinite().all():
             raise H3QError(f"{self.path} gave NaN or infinity, so it may be damaged. Download it again.")

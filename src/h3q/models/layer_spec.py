@@ -11,7 +11,7 @@ from h3q.checkpoint.inventory import Layer
 from h3q.checkpoint.io.stored import Stored, dtype_name
 from h3q.formats.layout import Format
 from h3q.models.linear import Linear, frozen
-from h3q.quantization.convert import encode_weight, written_tensors
+from h3q.quantization.encode import encode_weight, written_tensors
 from h3q.runtime.offload import Built, LayerSpec
 from h3q.runtime.transfer import Tensors
 

@@ -26,7 +26,7 @@ _VISION_COPIES = 24
 
 def layer_specs(encoder: Component) -> list[LayerSpec[None]]:
     """Return the spec of each language layer."""
-    return [encoder.unit(f"{LANGUAGE_LAYERS}.{i}") for i in range(LAYERS)]
+    return [encoder.layer_spec(f"{LANGUAGE_LAYERS}.{i}") for i in range(LAYERS)]
 
 
 def language_work_bytes(encoder: Component, tokens: int, *, with_vision: bool) -> float:
@@ -42,7 +42,7 @@ def vision_work_bytes(encoder: Component, patches: int) -> float:
     if not patches:
         return 0
     patch_values = _VISION_COPIES * encoder.model.config.vision_config.hidden_size
-    return float(encoder.unit(_VISION_TOWER).stored_bytes + patches * patch_values * encoder.dtype("").itemsize)
+    return float(encoder.layer_spec(_VISION_TOWER).stored_bytes + patches * patch_values * encoder.dtype("").itemsize)
 
 
 @torch.no_grad()
@@ -64,7 +64,7 @@ def encode_text(
             use_cache=False,
             **vision,
         ).last_hidden_state
-    return TextEmbedding(encoder.finite(states).cpu(), torch.tensor(text.tags, device="cpu"))
+    return TextEmbedding(encoder.require_finite(states).cpu(), torch.tensor(text.tags, device="cpu"))
 
 
 @contextmanager
@@ -90,7 +90,7 @@ def _streaming(
             encoder.unload(f"{LANGUAGE_LAYERS}.{index}")
 
     def load_vision_tower(*_: Any) -> None:
-        encoder.unit(_VISION_TOWER).load(layers.device)
+        encoder.layer_spec(_VISION_TOWER).load(layers.device)
 
     def unload_vision_tower(*_: Any) -> None:
         encoder.unload(_VISION_TOWER)

@@ -116,7 +116,7 @@ def work_bytes(vae: Component, height: int, width: int, tiles_at_once: int, devi
     decoded_tiles = len(tiling.tiles) * frames * _RGB * tile_pixels * dtype.itemsize
     stitched_chunk = frames * _RGB * height * width * dtype.itemsize
     kept_overlap = stitched_chunk // 3
-    weights = vae.unit(*_AROUND_BLOCKS, without=BLOCKS).nbytes
+    weights = vae.layer_spec(*_AROUND_BLOCKS, without=BLOCKS).nbytes
     return int(weights + kept_overlap + decoded_tiles + max(running_blocks, 2 * stitched_chunk))
 
 
@@ -256,7 +256,7 @@ class _ChunkDecoder:
 
 def _to_pixels(vae: Component, video: Tensor) -> Tensor:
     """Turn the decoder's ``[1, 3, frames, height, width]`` into ``[frames, height, width, 3]`` bytes on the CPU."""
-    video = vae.finite(video)[0].permute(1, 2, 3, 0)
+    video = vae.require_finite(video)[0].permute(1, 2, 3, 0)
     mean = torch.tensor(PIXEL_MEAN, device=video.device)
     std = torch.tensor(PIXEL_STD, device=video.device)
     pixels = torch.empty(video.shape, dtype=torch.uint8, device=video.device)

@@ -39,7 +39,9 @@ def encode_videos(
             if not is_image:  # these stand for the padding of the last chunk
                 moments = moments[:, :, : moments.shape[2] - model.config.token_drop]
             sample = DiagonalGaussianDistribution(moments).sample(torch.Generator().manual_seed(_POSTERIOR_SEED))
-            latents.append(vae.finite(normalized(sample.half().float(), model)))  # H3 was trained on FP16 samples
+            latents.append(
+                vae.require_finite(normalized(sample.half().float(), model))
+            )  # H3 was trained on FP16 samples
     return latents
 
 
@@ -58,4 +60,4 @@ def work_bytes(vae: Component, frames: int, pixels: int) -> int:
     model = vae.model
     tile_activation = model.tile_sample_min_height**2 * model.config.block_out_channels[0] * 4
     activations = 7 * frames + 5  # of that size, measured
-    return int(vae.unit(*_ENCODER).nbytes + activations * tile_activation + 3 * 4 * pixels)
+    return int(vae.layer_spec(*_ENCODER).nbytes + activations * tile_activation + 3 * 4 * pixels)

@@ -20,12 +20,8 @@ from h3q.kernels.backend import pick_device
 from h3q.kernels.elementwise import chunk_slices
 from h3q.outputs import atomic_write, check_output
 from h3q.paths import PathLike, user_path
-from h3q.quantization.encode import encode_weight as encode_weight
-from h3q.quantization.encode import encoding_device
-from h3q.quantization.encode import plan_formats as plan_formats
-from h3q.quantization.encode import written_tensors as written_tensors
-from h3q.quantization.plan import Conversion, plan_text_encoder
-from h3q.quantization.plan import plan_conversion as plan_conversion
+from h3q.quantization.encode import encode_weight, encoding_device
+from h3q.quantization.plan import Conversion, plan_conversion, plan_text_encoder
 from h3q.quantization.prune import Pruner
 from h3q.quantization.threads import Map, threaded_map
 

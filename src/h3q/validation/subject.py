@@ -79,7 +79,7 @@ def as_source(original: Subject, subject: Subject, loras: Sequence[LoraSpec], un
         raise H3QError(
             f"{path} is not the {subject.kind}, so it can't be the source. Give --src the BF16 {subject.kind}."
         )
-    if any(layer.format for layer in original.inventory.sound(path).values()):
+    if any(layer.format for layer in original.inventory.require_valid(path).values()):
         raise H3QError(f"{path} is quantized, so it can't be the source. Give --src the BF16 checkpoint.")
     source = Source(**vars(original))
     if original.transformer is None or subject.transformer is None:

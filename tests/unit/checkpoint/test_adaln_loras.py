@@ -31,7 +31,9 @@ from support.adapters import (
     small_model,
     with_published_curve,
 )
-from support.helpers import error, int8_weight, marker, rotated
+from support.convrot import int8_weight, rotated
+from support.files import marker
+from support.measures import error
 
 ADALN = "blocks.0.adaln_proj.linear"
 VERSION_1 = {"h3q": json.dumps({"version": 1, "qkv_order": "native", "kept": []})}

@@ -13,7 +13,9 @@ from h3q.checkpoint.lora import read_lora, read_loras
 from h3q.checkpoint.recipe import pick_recipe
 from h3q.checkpoint.source import open_checkpoint
 from support.adapters import HEAD_DIM, KINDS, RANK, adapter_for, keyed, lora, merged_tensors, save, small_model
-from support.helpers import error, int8_weight, marker, rotated
+from support.convrot import int8_weight, rotated
+from support.files import marker
+from support.measures import error
 
 FC2 = "blocks.1.mlp.fc2"
 QKV = "blocks.0.attn.qkv_proj"

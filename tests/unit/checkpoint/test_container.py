@@ -16,7 +16,8 @@ from safetensors.torch import load_file, save, save_file
 import h3q
 from h3q.checkpoint.io.container import read_file, writing_safetensors
 from h3q.checkpoint.io.stored import DTYPES, OpenFile, torch_dtype
-from support.helpers import raw, write_shards
+from support.files import write_shards
+from support.measures import raw
 
 
 @st.composite

@@ -13,7 +13,7 @@ from h3q.checkpoint.io import zeros
 from h3q.checkpoint.io.stored import Stored
 from support.checkpoint_files import FC1, FORMATS, assert_only, punch_hole, save, small_model
 from support.decoded import assert_holds, decoded_tensors
-from support.helpers import edited
+from support.files import edited
 
 QKV = "blocks.0.attn.qkv_proj"
 ADALN = "blocks.1.adaln_proj.linear"

@@ -12,7 +12,8 @@ from h3q.checkpoint.source import open_checkpoint
 from h3q.formats.layout import Format
 from support.checkpoint_files import save, save_gguf, small_model
 from support.decoded import assert_holds
-from support.helpers import KITCHEN_FORMATS, kitchen_tensors, metadata_of, official_order, write_shards
+from support.files import metadata_of, official_order, write_shards
+from support.kitchen import KITCHEN_FORMATS, kitchen_tensors
 
 HEADS = 8
 

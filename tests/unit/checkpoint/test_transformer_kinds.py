@@ -11,8 +11,10 @@ import torch.nn.functional as F
 import h3q
 from h3q.checkpoint.source import locate
 from support.checkpoint_files import drop, save, save_gguf, small_model
+from support.convrot import int8_weight, rotated
 from support.decoded import assert_holds, decoded_tensors
-from support.helpers import int8_weight, is_block_weight, kitchen_tensors, marker, rotated, write_shards
+from support.files import marker, write_shards
+from support.kitchen import is_block_weight, kitchen_tensors
 
 DIFFUSERS_NAMES = {
     "^video_patch_proj": "proj_in",

@@ -12,7 +12,7 @@ from h3q.kernels.routing import Segment
 from h3q.models.dit.block import AttentionMetadata, BlockWeights, run_block_
 from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.linear import Linear
-from support.helpers import error
+from support.measures import error
 
 ROWS = 300
 HIDDEN = 64

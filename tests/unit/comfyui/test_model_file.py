@@ -8,7 +8,8 @@ import torch
 
 from h3q.checkpoint import source
 from h3q.comfyui.model_file import ModelFile, describe_model_file
-from support.helpers import DATA, edited
+from support.files import edited
+from support.sources import DATA
 
 MODEL = DATA / "h3_tiny_omniref.safetensors"
 

@@ -14,18 +14,11 @@ import h3q
 from h3q.formats import codec, ggml
 from h3q.formats.layout import Format, format_to_write, parse_marker
 from h3q.models.linear import Linear
-from support.helpers import (
-    DATA,
-    KITCHEN_FORMATS,
-    edited,
-    error,
-    is_block_weight,
-    kitchen_tensors,
-    packed_inputs,
-    predict,
-    raw,
-    write_with_kitchen,
-)
+from support.files import edited
+from support.inputs import packed_inputs, predict
+from support.kitchen import KITCHEN_FORMATS, is_block_weight, kitchen_tensors, write_with_kitchen
+from support.measures import error, raw
+from support.sources import DATA
 
 GOLDEN = load_file(DATA / "linear_formats.safetensors")
 

@@ -13,7 +13,9 @@ from h3q.formats.layout import Format, parse_marker
 from h3q.kernels.activations import Operand
 from h3q.models.embedding import StoredEmbedding
 from support.component_files import GGUF_TYPES, as_gguf_values, kitchen_layer, save, write_gguf
-from support.helpers import KITCHEN_FORMATS, error, raw, rotation_matrix
+from support.convrot import rotation_matrix
+from support.kitchen import KITCHEN_FORMATS
+from support.measures import error, raw
 
 
 def stored_layer(path, format_name, shape):

@@ -19,7 +19,8 @@ from h3q.loading import candidates, comfy_folder
 from h3q.loading.comfy_folder import open_comfy_folder
 from h3q.loading.components import check_task, open_transformer
 from h3q.loading.paths import EVERYTHING, TOKENIZER, locate_components
-from support.helpers import edited, is_block_weight
+from support.files import edited
+from support.kitchen import is_block_weight
 from support.mock_hub import serving_hub
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

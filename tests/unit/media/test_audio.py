@@ -12,8 +12,7 @@ from h3q.errors import H3QError
 from h3q.media.audio import load_audio
 from h3q.media.video import load_video
 from support import media_files as media
-from support.helpers import write_media
-from support.media_files import RATE, quadrants, tone, write_audio, write_video
+from support.media_files import RATE, quadrants, tone, write_audio, write_media, write_video
 
 FRAMES = [quadrants()] * 6  # 3 s
 

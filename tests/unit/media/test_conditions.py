@@ -11,7 +11,7 @@ import h3q
 from h3q.config import MediaConfig
 from h3q.media import resize
 from h3q.media.conditions import load_media
-from support.helpers import write_media
+from support.media_files import write_media
 
 
 def load(width=None, height=None, frames=124, ref_size="match", **files):

@@ -13,8 +13,7 @@ from PIL import Image, features
 from h3q.errors import H3QError
 from h3q.media import render, video
 from support import media_files as media
-from support.helpers import write_media
-from support.media_files import COLORS, quadrant_colors, quadrants, write_video, yuv_frame
+from support.media_files import COLORS, quadrant_colors, quadrants, write_media, write_video, yuv_frame
 
 SIGNAL = quadrants() / 255
 ONE = 1 << 16  # in a display matrix

@@ -11,7 +11,7 @@ from h3q.runtime.offload import LayerOffloader, Placement
 def test_a_streamed_layer_is_freed_once_it_has_run(model_folder, device):
     """A file in another dtype is cast as it is read, and those copies mustn't pile up."""
     folder = model_folder / "text_encoder"
-    encoder = open_text_encoder(folder, folder, torch.float32, vision=False).checked()
+    encoder = open_text_encoder(folder, folder, torch.float32, vision=False).validated()
     layers = LayerOffloader(text_encoder.layer_specs(encoder), device, Placement(resident=3))
     loaded = []
 

@@ -12,7 +12,8 @@ from h3q import spec
 from h3q.pipeline.latents import load_latents, save_latents
 from h3q.sampling.latents import Latents
 from h3q.sampling.samplers import SamplerState
-from support.helpers import DATA, edited, metadata_of
+from support.files import edited, metadata_of
+from support.sources import DATA
 
 
 def random_latents(frames):

@@ -1,5 +1,6 @@
 """The memory that a plan may use in a container, and on a device that shares the host's RAM."""
 
+import mmap
 from types import SimpleNamespace
 
 import psutil
@@ -135,5 +136,6 @@ def test_one_pool_pays_for_the_staging_buffers_and_holds_no_second_copy(monkeypa
 
 def test_resident_ram_follows_allocations():
     before = resident_ram()
-    block = torch.ones(2**26, dtype=torch.uint8)
-    assert resident_ram() - before == pytest.approx(block.nbytes, rel=0.5)
+    with mmap.mmap(-1, 2**26) as block:  # new pages, whereas malloc may have some that are resident already
+        block[:: mmap.PAGESIZE] = b"x" * (len(block) // mmap.PAGESIZE)
+        assert resident_ram() - before == pytest.approx(len(block), rel=0.5)

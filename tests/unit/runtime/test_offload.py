@@ -12,7 +12,8 @@ from h3q.loading.vae import open_video_vae
 from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.placement import TransformerPlacement
 from h3q.runtime.offload import Placement
-from support.helpers import decoded, packed_inputs, predict
+from support.frames import decoded
+from support.inputs import packed_inputs, predict
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -73,7 +73,7 @@ class _Measurement:
         beside = MemorySize(0, 0)
         if subject.stored_loader:
             self.stored_plan = self._plan(subject.stored_loader, [subject.default], room)
-            stored = subject.stored_loader.needs(engine.device).blocks  # these pass by, to be compared
+            stored = subject.stored_loader.memory_estimator(engine.device).blocks  # these pass by, to be compared
             beside = stored.held(Placement()) + MemorySize(stored.in_flight(Placement()), 0)
         self.plan = self._plan(subject.loader, executions, room - beside)
         self.text = self._encode_prompt()
@@ -145,7 +145,9 @@ class _Measurement:
 
     def _plan(self, loader: DitLoader, executions: list[ExecutionConfig], room: MemorySize) -> _MemoryPlan:
         """Return one plan that all the executions fit, so that they are timed alike."""
-        estimator = replace(loader.needs(self.engine.device), schedule_timesteps=2 * self.subject.request.steps)
+        estimator = replace(
+            loader.memory_estimator(self.engine.device), schedule_timesteps=2 * self.subject.request.steps
+        )
         hungriest = max(executions, key=lambda execution: estimator.activations(self.tokens, execution))
         machine = self.engine.machine()
         placement = estimator.place(room, self.tokens, hungriest, offload=machine.offload)

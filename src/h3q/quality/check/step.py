@@ -23,7 +23,7 @@ from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.step_cache import StepCache
 from h3q.models.dit.transformer import Transformer
 from h3q.models.text_input import PromptTokens
-from h3q.pipeline.denoise import Denoiser, ClipDenoiser
+from h3q.pipeline.denoise import ClipDenoiser, Denoiser
 from h3q.pipeline.events import Progress, StepDone
 from h3q.pipeline.jobs import Job
 from h3q.pipeline.request import Request

@@ -11,9 +11,9 @@ import h3q
 from h3q.checkpoint.inventory import take_inventory
 from h3q.checkpoint.io.container import build_header
 from h3q.checkpoint.source import open_checkpoint
-from h3q.quantization.convert import plan_conversion
+from h3q.quantization.plan import plan_conversion
 from h3q.validation import structure
-from support.helpers import DATA
+from support.sources import DATA
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="files aren't sparse by default")
 LIST = json.loads((DATA / "h3-tensors.json").read_text())
@@ -46,6 +46,7 @@ def sparse_output(plan, path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", LIST["variants"])
 @pytest.mark.parametrize("format", ["int8", "fp8", "nvfp4", "w4a8"])
 def test_each_variant_in_each_format(cli, tmp_path, variant, format):
