@@ -263,6 +263,12 @@ class OutputConfig:
     """What happens to the files of a run."""
 
     dry_run: bool = option(False, FLAG, "Print each stage's memory and downloads, and stop.", panel=FIRST_RUN)
+    crf: int | None = option(
+        None, whole_number(0, 63), "The video's quality; lower is better. [default: 14, or 20 for .webm]", panel=RUN
+    )
+    preview: Path | None = option(
+        None, PATH, "A small .gif or .webp animation of the estimate, replaced at each step.", panel=RUN
+    )
     resume: bool = option(False, FLAG, "Go on from the last step of an interrupted run.", panel=RUN)
     keep_latents: bool = option(False, FLAG, "Keep the latents beside the finished clip.", panel=RUN)
     force: bool = option(False, FLAG, "Replace the output if it exists.", panel=RUN)
@@ -284,6 +290,7 @@ DECODE_OPTIONS = (
     "max_vram",
     "max_ram",
     "offload_to_cpu",
+    "crf",
     "force",
     "progress",
 )

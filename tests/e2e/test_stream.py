@@ -131,7 +131,7 @@ def test_nothing_is_loaded_again_for_another_task_a_dry_run_or_after_an_error(mo
     loads = count_calls(monkeypatch, DitLoader, "transformer"), count_calls(monkeypatch, model_cache, "LayerOffloader")
     pipeline.generate("A fox.", tmp_path / "b.mp4", ref_images=[image], dry_run=True, **SMALL)
     with monkeypatch.context() as patch, pytest.raises(h3q.H3QError, match="No space"):
-        patch.setattr("h3q.pipeline.decode.writing_mp4", full_disk)
+        patch.setattr("h3q.pipeline.decode.writing_clip", full_disk)
         pipeline.generate("A fox.", tmp_path / "c.mp4", init_img=image, **SMALL)
     assert pipeline.generate("A fox.", tmp_path / "c.mp4", init_img=image, resume=True, **SMALL).path.exists()
     assert loads == ([], [])

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-Output = Annotated[Path, Option("--output", "-o", help="The clip to write.")]
+Output = Annotated[Path, Option("--output", "-o", help="A .mp4, .mkv, .webm, .mov, .wav, .flac or DIR/%05d.png.")]
 Device = Annotated[str | None, Option(help="Where to run, such as cuda:1 or cpu. [default: the GPU if there is one]")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 QkvOrder = Annotated[

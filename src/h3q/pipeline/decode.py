@@ -1,4 +1,4 @@
-"""The decoding stage: from finished latents to an mp4. If one stream is unusable, the other is still saved."""
+"""The decoding stage: from finished latents to a clip. If one stream is unusable, the other is still saved."""
 
 import json
 import logging
@@ -13,11 +13,13 @@ from torch import Tensor
 from h3q import spec
 from h3q.arithmetic import ceil_div
 from h3q.errors import H3QError, printable
-from h3q.media.write import fit_audio, write_wav, writing_mp4
+from h3q.media.clip_formats import ClipFormat
+from h3q.media.write import fit_audio, write_audio
 from h3q.models import video_decoder
 from h3q.models.audio_vae import decode_audio
 from h3q.models.component import Component
 from h3q.outputs import atomic_write
+from h3q.pipeline.clip_files import main_file, writing_clip
 from h3q.pipeline.latents import Settings
 from h3q.pipeline.model_cache import ModelCache
 from h3q.pipeline.plan import DECODING, DecodingPlan
@@ -43,6 +45,7 @@ class Decoder:
     audio_vae: Component
     plan: DecodingPlan
     ranks: ParallelGroup
+    clip_format: ClipFormat
 
     def write(
         self,
@@ -63,34 +66,48 @@ class Decoder:
                     _discard(chunks)
             on_written()
 
+        def audio_work(progress: ProgressCounter) -> None:
+            if self.ranks.is_main:
+                self._write_audio_alone(path, latents, settings, force=force)
+            on_written()
+
+        if self.clip_format.video is None:
+            return self.stages.run_counted(DECODING, 1, audio_work)
         return self.stages.run_counted(DECODING, self._block_runs(latents), work)
+
+    def _write_audio_alone(self, path: Path, latents: Latents, settings: Settings, *, force: bool) -> None:
+        audio, fault = self._try_audio(latents.audio, settings["frames"])
+        if audio is None:
+            raise H3QError(fault)
+        with atomic_write(path, force=force) as partial:
+            write_audio(partial, audio, json.dumps(self._with_decoders(settings)), self.clip_format)
+        _warn_if_silent(path, audio)
+
+    def _with_decoders(self, settings: Settings) -> Settings:
+        return with_decoders(settings, self.video_vae, self.audio_vae, self.clip_format)
 
     def _write_streams(
         self, path: Path, latents: Latents, chunks: Iterator[Tensor], settings: Settings, *, force: bool
     ) -> None:
         audio, audio_fault = self._try_audio(latents.audio, settings["frames"])
         if audio is not None:  # otherwise the clip mustn't pass for finished when a run is resumed
-            settings = with_decoders(settings, self.video_vae, self.audio_vae)
-        width, height = _clip_size(latents)
+            settings = self._with_decoders(settings)
+        size = _clip_size(latents)
         colours: set[int] = set()
         try:
-            with (
-                atomic_write(path, force=force) as partial,
-                writing_mp4(partial, width, height, audio, json.dumps(settings)) as write_chunk,
-            ):
+            with writing_clip(path, self.clip_format, size, audio, json.dumps(settings), force=force) as write_chunk:
                 for chunk in chunks:
                     write_chunk(chunk)
                     if len(colours) <= 1:
                         colours |= {int(extreme) for extreme in chunk.aminmax()}
         except _UnusableVideo as fault:
-            rescue = "" if audio is None else f" The audio alone is saved as {_save_audio_alone(path, audio)}."
+            rescue = "" if audio is None else f" The audio alone is saved as {_rescue_audio(main_file(path), audio)}."
             raise H3QError(f"{fault}{rescue}") from fault
         if audio is None:
             raise H3QError(f"{audio_fault} The video is saved without audio as {path}.")
         if len(colours) == 1:
             log.warning("the video of %s is blank; `h3q validate` can check the model's files", printable(path))
-        if audio.min() == audio.max():
-            log.warning("the audio of %s is silent; `h3q validate` can check the model's files", printable(path))
+        _warn_if_silent(path, audio)
 
     def _try_audio(self, latents: Tensor, frames: int) -> tuple[Tensor | None, str]:
         """Return the audio's samples, or None and the reason."""
@@ -125,6 +142,11 @@ def _clip_size(latents: Latents) -> tuple[int, int]:
     return latents.shape.width * spec.PIXELS_PER_LATENT, latents.shape.height * spec.PIXELS_PER_LATENT
 
 
+def _warn_if_silent(path: Path, audio: Tensor) -> None:
+    if audio.min() == audio.max():
+        log.warning("the audio of %s is silent; `h3q validate` can check the model's files", printable(path))
+
+
 def _non_finite(stream: str) -> str:
     return f"the {stream}'s latents hold NaN or infinity, so the transformer or a LoRA may be damaged. Validate them."
 
@@ -137,12 +159,12 @@ def _discard(chunks: Iterator[Tensor]) -> None:
         raise H3QError(str(fault)) from fault
 
 
-def _save_audio_alone(clip: Path, audio: Tensor) -> Path:
+def _rescue_audio(clip: Path, audio: Tensor) -> Path:
     """Write a WAV beside the clip's place, under a name that no file has, and return its path."""
     for attempt in count(1):
         path = clip.with_name(f"{clip.stem}.wav" if attempt == 1 else f"{clip.stem}-{attempt}.wav")
         if not (path.exists() or path.is_symlink()):
             break
     with atomic_write(path, force=False) as partial:
-        write_wav(partial, audio)
+        write_audio(partial, audio)
     return path

@@ -8,13 +8,14 @@ from h3q.checkpoint.kinds import AUDIO, VIDEO
 from h3q.config import DECODE_OPTIONS, GENERATE_CONFIGS, MemoryConfig, ModelConfig, OutputConfig, PipelineConfig
 from h3q.errors import H3QError, explaining_os_errors
 from h3q.loading.paths import ModelPaths, locate_components
+from h3q.media.clip_formats import format_of
 from h3q.options import documents_options, reject_unknown, updated
-from h3q.outputs import check_output, claim_output
+from h3q.outputs import claim_output
 from h3q.paths import PathLike, user_path
+from h3q.pipeline.clip_files import check_clip_output
 from h3q.pipeline.decode import Decoder
 from h3q.pipeline.display import displaying
 from h3q.pipeline.engine import LEANER_SHARES, Engine
-from h3q.pipeline.jobs import check_clip_name
 from h3q.pipeline.latents import SavedRun, load_latents
 from h3q.pipeline.plan import DECODING
 from h3q.pipeline.planner import Decoding, DecodingPlanner, Machine
@@ -30,17 +31,17 @@ def decode(latents: PathLike, output: PathLike, **options: Any) -> Path:
     reject_unknown("decode", options, DECODE_OPTIONS)
     source = user_path(latents)
     path = user_path(output)
-    force = updated(OutputConfig(), options).force
+    writing = updated(OutputConfig(), options)
     with explaining_os_errors():
         saved = _load_finished(source)
-        check_clip_name(path)
-        check_output(path, force=force, inputs=[source])
+        format_of(path, writing.crf)
+        check_clip_output(path, force=writing.force, inputs=[source])
         models = updated(ModelConfig(), options)
         engine = Engine(models, updated(MemoryConfig(), options), keep_loaded=False, parallel=False)
         with claim_output(path), displaying(visible=updated(PipelineConfig(), options).progress) as display:
             found = locate_components(models, _VAES, "t2va")
             display.say(found.notes)
-            display.follow(_decode(engine, found, source, saved, path, force=force))
+            display.follow(_decode(engine, found, source, saved, path, writing))
             display.say([f"wrote {path}"])
     return path
 
@@ -57,7 +58,7 @@ def _load_finished(path: Path) -> SavedRun:
 
 
 def _decode(
-    engine: Engine, found: ModelPaths, source: Path, saved: SavedRun, path: Path, *, force: bool
+    engine: Engine, found: ModelPaths, source: Path, saved: SavedRun, path: Path, writing: OutputConfig
 ) -> Events[None]:
     stages = StageRunner(engine.device)
     shape = saved.latents.shape
@@ -81,7 +82,8 @@ def _decode(
     def attempt(share: float | None) -> Events[None]:
         engine.cache.drop_decoder()
         allowed = machine if share is None else engine.leaner(machine, share * first.peak.vram)
-        decoder = Decoder(stages, engine.cache, video_vae, audio_vae, plan_for(allowed).plan, engine.ranks)
-        yield from decoder.write(path, saved.latents, saved.settings, force=force)
+        plan = plan_for(allowed).plan
+        decoder = Decoder(stages, engine.cache, video_vae, audio_vae, plan, engine.ranks, format_of(path, writing.crf))
+        yield from decoder.write(path, saved.latents, saved.settings, force=writing.force)
 
     yield from stages.retry_leaner(attempt, LEANER_SHARES)

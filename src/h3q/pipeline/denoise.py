@@ -19,6 +19,7 @@ from h3q.pipeline.stage import Events
 from h3q.sampling.latents import Latents, LatentShape, audio_to_rows, rows_to_latents, video_to_rows
 from h3q.sampling.noise import noised_condition, starting_noise
 from h3q.sampling.packing import EncodedCondition, TextEmbedding, pack, row_timesteps
+from h3q.sampling.preview import preview_frames
 from h3q.sampling.samplers import SAMPLERS, SamplerState, denoised_from
 from h3q.sampling.schedules import Step
 
@@ -59,8 +60,10 @@ class Denoiser:
         for step in steps:
             before = state
             velocity = yield from clip.predict(state.latents, step)
-            state = SAMPLERS[request.sampler](state, denoised_from(state.latents, velocity, step), step)
-            del velocity
+            denoised = denoised_from(state.latents, velocity, step)
+            state = SAMPLERS[request.sampler](state, denoised, step)
+            preview = preview_frames(denoised.video)
+            del velocity, denoised
             self._check_finite(state.latents, step.number, request.steps)
 
             # The step cache isn't saved, so a run with one goes on from before its last full step, and repeats that.
@@ -72,7 +75,7 @@ class Denoiser:
             yield Progress(DENOISING, step.number, request.steps)
             if step.number > job.steps_reported:
                 job.steps_reported = step.number
-                yield StepDone(step.number, request.steps, job.path, skipped)
+                yield StepDone(step.number, request.steps, job.path, skipped, preview)
 
     def _check_finite(self, latents: Latents, step: int, steps: int) -> None:
         """Stop at NaN or infinity, which the next step would spread. After the last, a good stream is saved."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from h3q.pipeline.plan import Plan
     from h3q.pipeline.request import Request
     from h3q.sampling.latents import Latents
@@ -55,6 +57,8 @@ class StepDone:
     steps: int
     output: Path  # the clip that it is for
     cached: bool = False  # whether the step cache skipped most of it
+    # The estimate of the clip so far, roughly: [latent frames, height / 16, width / 16, 3] bytes.
+    preview: Tensor | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from h3q.config import RANDOM_SEED, OutputConfig
 from h3q.errors import H3QError
+from h3q.media.clip_formats import format_of
 from h3q.models.text_input import PromptTokens
 from h3q.outputs import check_output, claim_output
+from h3q.pipeline.clip_files import check_clip_output
 from h3q.pipeline.latents import Settings, is_latents_file, latents_path, load_latents
 from h3q.pipeline.request import Call, Request
 from h3q.sampling.samplers import SamplerState
@@ -46,7 +48,7 @@ class Job:
 
 def list_targets(call: Call) -> list[Target]:
     """Return a clip for each prompt and seed. With several, each name gains ``-promptN`` or ``-seedN``."""
-    check_clip_name(call.path)
+    format_of(call.path, call.output.crf)
     if len(call.prompts) * len(call.clip.seed) > MAX_CLIPS:
         raise H3QError(f"the prompts and seeds make more than {MAX_CLIPS:,} clips, the limit. Give fewer at a time.")
     stems = [call.path.stem]
@@ -76,15 +78,9 @@ def _choose_seeds(call: Call, paths: list[Path]) -> list[int]:
     return list(dict.fromkeys(seeds))
 
 
-def check_clip_name(path: Path) -> None:
-    """Refuse a name that isn't an mp4's."""
-    if path.suffix.lower() != ".mp4":
-        raise H3QError(f"{path} doesn't end in .mp4, the only format that h3q writes. Change its name.")
-
-
 def check_outputs(path: Path, output: OutputConfig, inputs: Sequence[Path]) -> None:
     """Refuse a clip or a latents file that mustn't be written. What ``--resume`` finds is compared later."""
-    check_output(path, force=output.force or output.resume, inputs=inputs)
+    check_clip_output(path, force=output.force or output.resume, inputs=inputs)
     saved = latents_path(path)
     check_output(saved, force=True, inputs=inputs)
     if not saved.exists():
@@ -108,7 +104,7 @@ class Claims:
         if path in self._held:
             return False
         claim = ExitStack()
-        claim.enter_context(claim_output(path.with_suffix(".mp4")))  # names that differ in its case share latents
+        claim.enter_context(claim_output(path.with_suffix(".mp4")))  # names that differ in their suffix share latents
         self._held[path] = claim
         return True
 

@@ -144,7 +144,7 @@ class Production:
     def _write(self, job: Job, plan: Plan) -> Events[None]:
         assert job.state is not None
         vaes = self.models.video_vae, self.models.audio_vae
-        decoder = Decoder(self.stages, self.cache, *vaes, plan.decoding, self.engine.ranks)
+        decoder = Decoder(self.stages, self.cache, *vaes, plan.decoding, self.engine.ranks, self.call.clip_format)
 
         def tidy_up() -> None:
             self.saver.wait()

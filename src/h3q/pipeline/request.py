@@ -21,6 +21,7 @@ from h3q.config import (
     ShortcutConfig,
 )
 from h3q.errors import H3QError
+from h3q.media.clip_formats import ClipFormat, format_of
 from h3q.media.resize import RefSize, nearest_on_grid
 from h3q.sampling.schedules import Step, StreamPair, make_steps
 
@@ -55,6 +56,10 @@ class Call:
                 raise H3QError(f"the sigmas make {steps} steps; the limit is {spec.MAX_STEPS}. Give fewer.")
             if self.sampling.steps not in (None, steps):
                 raise H3QError(f"the sigmas make {steps} steps, not {self.sampling.steps}. Leave --steps out.")
+
+    @property
+    def clip_format(self) -> ClipFormat:
+        return format_of(self.path, self.output.crf)
 
     @property
     def preset(self) -> Preset:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from h3q.config import OutputConfig
 from h3q.errors import H3QError, printable
-from h3q.outputs import check_output
+from h3q.pipeline.clip_files import check_clip_output, main_file
 from h3q.pipeline.jobs import Job
 from h3q.pipeline.latents import Settings, latents_path, load_latents, save_latents
 from h3q.pipeline.settings import first_difference, read_clip_settings
@@ -49,7 +49,7 @@ def resume_jobs(jobs: list[Job], output: OutputConfig, decoders: Settings) -> li
     unfinished = []
     for job in jobs:
         saved = latents_path(job.path)
-        if job.path.exists():
+        if main_file(job.path).exists():
             difference = first_difference(job.settings | decoders, read_clip_settings(job.path))
             if difference is None and len(jobs) > 1:
                 continue
@@ -58,7 +58,7 @@ def resume_jobs(jobs: list[Job], output: OutputConfig, decoders: Settings) -> li
                     f"{job.path} already exists, and was made with another {difference}. "
                     "Choose another name, or add --force to make it again."
                 )
-            check_output(job.path, force=output.force or saved.exists())
+            check_clip_output(job.path, force=output.force or saved.exists())
             job.replaces_clip = True
         if saved.exists():
             job.state = _saved_state(saved, job, clip_is_stale=job.replaces_clip and output.force)

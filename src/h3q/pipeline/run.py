@@ -6,6 +6,7 @@ from functools import partial
 
 from h3q.config import RANDOM_SEED
 from h3q.errors import H3QError
+from h3q.generators import map_items
 from h3q.loading.paths import EVERYTHING, ModelPaths, download_components, locate_components
 from h3q.media.conditions import Media, load_media
 from h3q.pipeline import settings
@@ -14,6 +15,7 @@ from h3q.pipeline.events import Planned
 from h3q.pipeline.jobs import Claims, Job, Target, check_outputs, list_targets
 from h3q.pipeline.plan import DOWNLOADING
 from h3q.pipeline.prepare import Prepared, prepare
+from h3q.pipeline.preview import PreviewWriter, check_preview
 from h3q.pipeline.production import Production
 from h3q.pipeline.request import Call, check_tokens, choose_frames
 from h3q.pipeline.resume import LatentsSaver, resume_jobs
@@ -30,6 +32,8 @@ def run_call(engine: Engine, call: Call) -> Events[None]:
                 check_outputs(target.path, call.output, call.media.files)
                 if i < Claims.MOST_AHEAD:
                     claims.take(target.path)
+            if call.output.preview:
+                check_preview(call.output.preview, force=call.output.force, inputs=call.media.files)
 
         frames = choose_frames(call.clip)
         media = load_media(call.media, call.clip.width, call.clip.height, frames, call.ref_size)
@@ -46,8 +50,10 @@ def run_call(engine: Engine, call: Call) -> Events[None]:
 
         jobs = _make_jobs(engine, call, prepared, media, targets)
         yield Planned(prepared.plan, (*prepared.notes, *_job_notes(call, targets, jobs)))
-        with closing(LatentsSaver()) as saver:
-            yield from Production(engine, call, prepared, media, jobs, stages, claims, saver).run()
+        previews = PreviewWriter(call.output.preview if engine.ranks.is_main else None)
+        with closing(LatentsSaver()) as saver, closing(previews):
+            production = Production(engine, call, prepared, media, jobs, stages, claims, saver)
+            yield from map_items(previews.watch, production.run())
 
 
 def download(
@@ -75,7 +81,7 @@ def _make_jobs(engine: Engine, call: Call, prepared: Prepared, media: Media, tar
     settings.check_ranks_agree(engine.ranks, [job.settings for job in jobs])
     if not call.output.resume:
         return jobs
-    decoders = settings.with_decoders({}, models.video_vae, models.audio_vae)
+    decoders = settings.with_decoders({}, models.video_vae, models.audio_vae, call.clip_format)
     return engine.ranks.broadcast_from_main(partial(resume_jobs, jobs, call.output, decoders))
 
 

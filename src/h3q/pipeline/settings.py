@@ -1,4 +1,4 @@
-"""The record of everything that a clip's bits depend on. It is saved with the latents and in the mp4's comment.
+"""The record of everything that a clip's bits depend on. It is saved with the latents and in the clip's comment.
 
 It names no folder, since clips are shared.
 """
@@ -13,11 +13,12 @@ from h3q import __version__
 from h3q.checkpoint.io.container import parse_object
 from h3q.errors import H3QError
 from h3q.kernels.backend import backend_for
+from h3q.media.clip_formats import ClipFormat
 from h3q.media.conditions import Media
-from h3q.media.container import opened
 from h3q.models.component import Component
 from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.text_input import PromptTokens
+from h3q.pipeline.clip_files import read_comment
 from h3q.pipeline.fingerprints import fingerprint, modification_times
 from h3q.pipeline.latents import Settings
 from h3q.pipeline.model_cache import Models
@@ -56,17 +57,17 @@ def clip_settings(request: Request, tokens: PromptTokens, shared: Settings) -> S
     return parse_object(json.dumps(settings))
 
 
-def with_decoders(settings: Settings, video_vae: Component, audio_vae: Component) -> Settings:
+def with_decoders(settings: Settings, video_vae: Component, audio_vae: Component, clip_format: ClipFormat) -> Settings:
     """Add what a written clip depends on beyond its latents."""
     files = [*video_vae.files, *audio_vae.files]
-    return settings | {"decoders": f"{fingerprint(files)}, {modification_times(files)}"}
+    crf = clip_format.video.crf if clip_format.video else None
+    return settings | {"decoders": f"{fingerprint(files)}, {modification_times(files)}", "crf": crf}
 
 
 def read_clip_settings(path: Path) -> Settings:
     """Return the settings in a clip's comment, or nothing if h3q didn't write it."""
     try:
-        with opened(path) as container:
-            return parse_object(container.metadata.get("comment", ""))
+        return parse_object(read_comment(path))
     except ValueError:
         return {}
 

@@ -23,7 +23,7 @@ from h3q.sampling.schedules import Step
 VIDEO_TAG, TEXT_TAG, AUDIO_TAG = 0, 1, 2
 
 FRAME_TIME = spec.AUDIO_LATENTS_PER_SECOND / spec.FPS
-LATENT_FRAME_TIMES = tuple(FRAME_TIME * frames for frames in (1, 4, 4, 4, 4))  # repeating
+LATENT_FRAME_TIMES = tuple(FRAME_TIME * frames for frames in spec.FRAMES_PER_LATENT)  # repeating
 _SPACE_SCALE = 32  # the side of a square canvas, in positions
 
 Grid = tuple[int, int, int]

@@ -6,7 +6,7 @@ import platform
 import pytest
 import torch
 
-from h3q.media.write import writing_mp4
+from h3q.media.write import writing_video
 
 M_PERTURB = -6  # glibc's option that fills newly allocated memory with a byte
 
@@ -20,7 +20,7 @@ def test_the_bytes_do_not_depend_on_uninitialized_memory(tmp_path):
     try:
         for filler in (0x01, 0x40, 0x7F):
             libc.mallopt(M_PERTURB, filler)
-            with writing_mp4(tmp_path / "a.mp4", 832, 480, None) as write:
+            with writing_video(tmp_path / "a.mp4", 832, 480, None) as write:
                 write(frames)
             clips.add((tmp_path / "a.mp4").read_bytes())
     finally:

@@ -1,0 +1,63 @@
+"""A clip on disk, whether it is one file or a sequence of PNG files."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import Tensor
+
+from h3q.errors import H3QError
+from h3q.media.clip_formats import PNG_SEQUENCE, ClipFormat, format_of
+from h3q.media.container import opened
+from h3q.media.png_sequence import PngSequence
+from h3q.media.write import ChunkWriter, writing_video
+from h3q.outputs import atomic_write, check_output
+
+
+def _sequence(path: Path) -> PngSequence | None:
+    return PngSequence(path) if format_of(path) is PNG_SEQUENCE else None
+
+
+def main_file(path: Path) -> Path:
+    """Return the file that exists once a clip is whole: the clip itself, or a sequence's first frame."""
+    sequence = _sequence(path)
+    return sequence.frame(1) if sequence else path
+
+
+def check_clip_output(path: Path, *, force: bool, inputs: Sequence[Path] = ()) -> None:
+    """Refuse, before any slow work, a clip that couldn't or mustn't be written."""
+    sequence = _sequence(path)
+    if sequence:
+        sequence.check_writable(force=force, inputs=list(inputs))
+    else:
+        check_output(path, force=force, inputs=inputs)
+
+
+@contextmanager
+def writing_clip(
+    path: Path, clip_format: ClipFormat, size: tuple[int, int], audio: Tensor | None, comment: str, *, force: bool
+) -> Iterator[ChunkWriter]:
+    """Yield a function that takes each chunk of frames. The clip appears only if the block ends well."""
+    sequence = _sequence(path)
+    if sequence:
+        with sequence.writing(audio, comment, force=force) as write:
+            yield write
+    else:
+        with (
+            atomic_write(path, force=force) as partial,
+            writing_video(partial, *size, audio, comment, clip_format) as write,
+        ):
+            yield write
+
+
+def read_comment(path: Path) -> str:
+    """Return a clip's comment, or nothing if it has none or can't be read."""
+    sequence = _sequence(path)
+    if sequence:
+        return sequence.comment()
+    try:
+        with opened(path) as container:
+            tags = {name.lower(): text for name, text in container.metadata.items()}  # Matroska's are in capitals
+    except H3QError:
+        return ""
+    return str(tags.get("comment", ""))
