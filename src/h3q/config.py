@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING
 from h3q import spec
 from h3q.options import (
     FLAG,
+    GUIDES,
     LORAS,
     MODEL,
     PATH,
     SIGMAS,
     TEXT,
     TORCH_OBJECT,
+    GuideFile,
     LoraFile,
     choice,
     name_or_number,
@@ -37,7 +39,7 @@ SAMPLER_NAMES = ("euler", "res_multistep", "lcm")
 
 # The groups of --help, in order.
 FIRST_RUN = "First run"
-MEDIA = "Keyframes and references"
+MEDIA = "Keyframes, guides and references"
 SAMPLING = "Sampling"
 FILES = "Model files"
 SHORTCUTS = "Shortcuts (faster, approximate)"
@@ -233,6 +235,14 @@ class MediaConfig:
 
     init_img: Path | None = option(None, PATH, "An image for the first frame.", "--init-img", "-i", panel=MEDIA)
     end_img: Path | None = option(None, PATH, "An image for the last frame.", panel=MEDIA)
+    guides: tuple[GuideFile, ...] = option(
+        (),
+        GUIDES,
+        "An image, clip or sound to pin at a frame; negative counts from the end. Repeatable.",
+        "--guide",
+        panel=MEDIA,
+        metavar="FRAME:FILE",
+    )
     ref_images: tuple[Path, ...] = option(
         (), repeated(PATH), "A reference image. Repeatable.", "--ref-image", "-r", panel=MEDIA
     )
@@ -255,7 +265,8 @@ class MediaConfig:
     def files(self) -> list[Path]:
         """Every file that is named."""
         keyframes = [path for path in (self.init_img, self.end_img) if path]
-        return [*keyframes, *self.ref_images, *self.ref_videos, *self.ref_audios]
+        guides = [guide.path for guide in self.guides]
+        return [*keyframes, *guides, *self.ref_images, *self.ref_videos, *self.ref_audios]
 
 
 @dataclass(frozen=True)

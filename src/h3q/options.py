@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from h3q.errors import H3QError
 from h3q.paths import user_path
+from h3q.spec import MAX_FRAMES
 
 Value = TypeVar("Value")
 Config = TypeVar("Config")
@@ -247,6 +248,32 @@ def parse_loras(texts: list[str] | None) -> list[LoraFile]:
     return loras
 
 
+class GuideFile(NamedTuple):
+    """A guide as the user named it."""
+
+    frame: int  # negative counts from the end
+    path: Path
+
+
+def _check_guides(name: str, value: Any) -> tuple[GuideFile, ...]:
+    items = _as_list(value)
+    if items and isinstance(items[0], Real):  # a single (frame, path)
+        items = [items]
+    return tuple(map(_check_guide, items))
+
+
+def _check_guide(item: Any) -> GuideFile:
+    """Take ``(frame, path)`` or ``FRAME:FILE``. Only the first colon divides, so a drive letter stays in its path."""
+    parts = _as_list(item)
+    match = re.fullmatch(r"([-+]?[0-9]{1,9}):(.+)", item, re.DOTALL) if isinstance(item, str) else None
+    if match:
+        parts = [int(match[1]), match[2]]
+    if len(parts) != 2:
+        raise _bad_value("a guide", item, "a frame and a file, such as 48:pose.png")
+    frame = whole_number(-MAX_FRAMES, MAX_FRAMES).check("a guide's frame", parts[0])
+    return GuideFile(frame, user_path(parts[1]))
+
+
 def name_or_number(names: tuple[str, ...], least: int, most: int) -> ValueType:
     """Return the type of a name or an integer, which may be written as text."""
 
@@ -270,4 +297,5 @@ PATH = ValueType(lambda name, value: user_path(value), Path)
 MODEL = ValueType(_check_model, str)
 SIGMAS = ValueType(_check_sigmas, str, _parse_sigmas)
 LORAS = ValueType(_check_loras, list[str], parse_loras)
+GUIDES = ValueType(_check_guides, list[str])
 TORCH_OBJECT = ValueType(lambda name, value: value, str)  # a device or dtype, which is checked once PyTorch is loaded

@@ -28,7 +28,7 @@ def audio_noise(generator):
     return torch.randn(2, 8, 32, generator=generator).permute(2, 0, 1)[None].contiguous()
 
 
-def sample(model, text, name):
+def sample(model, text, name, **conditions):
     generator = torch.Generator().manual_seed(SEED)
     noise = [torch.randn(1, 24, 2, 4, 6, generator=generator), audio_noise(generator)]
 
@@ -40,12 +40,29 @@ def sample(model, text, name):
     sampler = comfy.samplers.ksampler(name, {"noise_sampler": fresh_noise} if name == "lcm" else {})
     sigmas = comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", STEPS)
     empty = NestedTensor([torch.zeros_like(stream) for stream in noise])
-    prompt = [[text, {}]]
+    prompt = [[text, conditions]]
     result = comfy.sample.sample_custom(
         model, NestedTensor(noise), 1.0, sampler, sigmas, prompt, prompt, empty, disable_pbar=True, seed=SEED
     )
     video, audio = result.unbind()
     return {f"{name}.video": video.contiguous(), f"{name}.audio": audio[0].transpose(0, 1).contiguous()}
+
+
+def sample_with_guides(model, text):
+    """Pin a clip with sound, an image and a sound, beside a reference sound. Return the result and those latents."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"clip": (1, 24, 2, 4, 6), "image": (1, 24, 1, 4, 6), "track": (2, 32, 8), "sound": (2, 32, 3)}
+    latents = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    track, sound = (latents[name].transpose(0, 1)[None] for name in ("track", "sound"))
+    guides = [
+        {"resolved_frame_index": 0, "latent": latents["clip"], "audio_latent": track},
+        {"resolved_frame_index": 4, "latent": latents["image"]},
+        {"resolved_frame_index": 2, "audio_latent": sound},
+    ]
+    references = [{"kind": "audio", "ref_audio_t": 3, "audio_latent": sound}]
+    result = sample(model, text, "euler", minimax_keyframes=guides, minimax_refs=references)
+    guided = {name.replace("euler", "guided"): stream for name, stream in result.items()}
+    return guided | {f"guide.{name}": latent for name, latent in latents.items()}
 
 
 def main(data, output):
@@ -55,7 +72,7 @@ def main(data, output):
     results = {}
     for name in ("euler", "res_multistep", "lcm"):
         results |= sample(model, text, name)
-    save_file(results, output)
+    save_file(results | sample_with_guides(model, text), output)
 
 
 with torch.no_grad():

@@ -14,7 +14,7 @@ from h3q.models.text_input import PromptTokens
 from h3q.pipeline.denoise import Denoiser
 from h3q.pipeline.jobs import Job
 from h3q.pipeline.request import Request
-from h3q.sampling.packing import TextEmbedding
+from h3q.sampling.packing import EncodedCondition, TextEmbedding
 from h3q.sampling.samplers import SAMPLERS
 from support.measures import error
 from support.sources import COMFY_PYTHON, COMFY_ROOT, DATA
@@ -23,14 +23,14 @@ MODEL = DATA / "h3_tiny_pruned.safetensors"
 GOLDEN = DATA / "comfyui_samplers.safetensors"
 
 
-def sample(sampler, device):
+def sample(sampler, device, conditions=()):
     transformer = h3q.load_transformer(MODEL, device=device, dtype=torch.float32)
     request = Request(96, 64, 5, "match", sampler, 8, None, 12.0, 3.0, seed=3)
     states = load_file(DATA / "h3_tiny_io.safetensors")["in.text"]
     text = TextEmbedding(states, torch.ones(states.shape[1]))
     saved = []
     job = Job(Path("a.mp4"), request, PromptTokens(()), {})
-    finish(Denoiser(transformer, MODEL, [], lead=1).denoise(job, text, saved.append))
+    finish(Denoiser(transformer, MODEL, conditions, lead=1).denoise(job, text, saved.append))
     return saved[-1].latents
 
 
@@ -40,6 +40,21 @@ def test_matches_comfyui(sampler, device):
     latents = sample(sampler, device)
     assert error(latents.video, expected[f"{sampler}.video"]) < 1e-5
     assert error(latents.audio, expected[f"{sampler}.audio"]) < 1e-5
+
+
+def test_guides_match_comfyui(device):
+    golden = load_file(GOLDEN)
+    conditions = [
+        EncodedCondition("guide", golden["guide.clip"], golden["guide.track"], start_frame=0),
+        EncodedCondition("guide", golden["guide.image"], None, start_frame=4),
+        EncodedCondition("guide", None, golden["guide.sound"], start_frame=2),
+        EncodedCondition("reference", None, golden["guide.sound"]),
+    ]
+    latents = sample("euler", device, conditions)
+    assert error(latents.video, golden["guided.video"]) < 1e-5
+    assert error(latents.audio, golden["guided.audio"]) < 1e-5
+    conditions[1] = conditions[1]._replace(start_frame=3)
+    assert error(sample("euler", device, conditions).video, golden["guided.video"]) > 1e-4
 
 
 def test_the_golden_latents_tell_the_samplers_apart():

@@ -33,7 +33,14 @@ class _Segment:
 
 
 def load_audio(path: Path) -> Tensor:
-    """Return a file's audio as ``[2, samples]``. If it starts after the file's video, it keeps that delay."""
+    """Return a reference's audio as ``[2, samples]``, or refuse one that is too short or too long."""
+    audio = read_audio(path)
+    check_length(path, audio.shape[1] / SAMPLE_RATE)
+    return audio
+
+
+def read_audio(path: Path) -> Tensor:
+    """Return about the first 16 s of a file's audio. If it starts after the file's video, it keeps that delay."""
     notices = Notices(path)
     with opened(path) as container:
         if not container.streams.audio:
@@ -46,9 +53,7 @@ def load_audio(path: Path) -> Tensor:
         video_start = _video_start(path)
         if video_start is not None and origin - video_start > _JITTER_SECONDS:
             origin = video_start
-        audio = _join(segments, origin, notices)
-    check_length(path, audio.shape[1] / SAMPLE_RATE)
-    return audio
+        return _join(segments, origin, notices)
 
 
 def load_soundtrack(start: float, seconds: float, notices: Notices) -> Tensor | None:

@@ -1,10 +1,8 @@
-"""A request's keyframes and references: checked, read, and fitted to the clip. No weights are needed."""
+"""A request's keyframes, guides and references: checked, read, and fitted to the clip. No weights are needed."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +16,8 @@ from h3q.config import MediaConfig
 from h3q.errors import H3QError, printable
 from h3q.media import resize
 from h3q.media.audio import load_audio
+from h3q.media.condition import Condition, notice_distortion
+from h3q.media.guides import load_guides
 from h3q.media.image import load_image
 from h3q.media.limits import MAX_SECONDS, SLACK_SECONDS
 from h3q.media.resize import RefSize, Size
@@ -29,25 +29,7 @@ MAX_IMAGES = 9
 MAX_VIDEOS = 3
 MAX_AUDIOS = 3
 MAX_REFERENCES = 12
-_UNNOTICED_DISTORTION = 0.02  # H3's own 16:9 canvas, 1344x768, is 1.6% off
 _FEWEST_VIDEO_FRAMES = spec.encoded_frames(0)
-
-
-@dataclass(frozen=True, eq=False)
-class Condition:
-    """A keyframe or a reference, as the models will see it."""
-
-    role: Literal["first", "last", "reference"]
-    frames: np.ndarray | None = None  # [frames, height, width, 3] bytes; one frame for an image
-    audio: Tensor | None = None  # [2, samples]
-
-    @property
-    def is_image(self) -> bool:
-        return self.frames is not None and len(self.frames) == 1
-
-    @property
-    def is_video(self) -> bool:
-        return self.frames is not None and len(self.frames) > 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +39,14 @@ class Media:
     width: int
     height: int
     conditions: Sequence[Condition] = ()  # keyframes; or reference images, then videos, then audio
+    guides: Sequence[Condition] = ()  # which the text encoder doesn't see
+
+    @property
+    def in_sequence_order(self) -> list[Condition]:
+        """Every condition, in the order of their rows: keyframes, guides, references."""
+        if self.task == "ref2va":
+            return [*self.guides, *self.conditions]
+        return [*self.conditions, *self.guides]
 
     @property
     def task(self) -> str:
@@ -67,21 +57,12 @@ class Media:
 
     @property
     def nbytes(self) -> int:
-        return sum(condition.frames.nbytes for condition in self.conditions if condition.frames is not None)
+        return sum(condition.frames.nbytes for condition in self.in_sequence_order if condition.frames is not None)
 
-    @cached_property
+    @property
     def digests(self) -> tuple[str, ...]:
-        """A hash of each condition. It is of the pixels and samples, since a file may change once it is read."""
-        digests = []
-        for condition in self.conditions:
-            digest = hashlib.sha256(condition.role.encode())
-            samples = None if condition.audio is None else condition.audio.numpy()
-            for values in (condition.frames, samples):
-                if values is not None:
-                    digest.update(str(values.shape).encode())
-                    digest.update(np.ascontiguousarray(values).data)
-            digests.append(digest.hexdigest()[:16])
-        return tuple(digests)
+        """A hash of each condition, guides included."""
+        return tuple(condition.digest for condition in self.in_sequence_order)
 
 
 def load_media(files: MediaConfig, width: int | None, height: int | None, frames: int, ref_size: RefSize) -> Media:
@@ -109,7 +90,7 @@ def load_media(files: MediaConfig, width: int | None, height: int | None, frames
     _check_total_length(files.ref_audios, sum(audio.shape[1] for audio in audios) / spec.SAMPLE_RATE)
     for path, audio in zip(files.ref_audios, audios, strict=True):
         conditions.append(_cut_audio(path, audio, frames))
-    return Media(*canvas, conditions)
+    return Media(*canvas, conditions, load_guides(files.guides, canvas, frames))
 
 
 def _check_counts(files: MediaConfig) -> None:
@@ -156,26 +137,19 @@ def _choose_canvas(width: int | None, height: int | None, keyframe: Size | None)
     return canvas
 
 
-def _notice_distortion(path: Path, before: tuple[float, float], after: Size, verb: str, remedy: str = "") -> None:
-    amount = resize.distortion(before, after)
-    if amount > _UNNOTICED_DISTORTION:
-        sizes = f"from {before[0]:.0f}x{before[1]:.0f} to fit {after[0]}x{after[1]}"
-        log.warning("%s is %s by %.0f%%, %s%s", printable(path), verb, 100 * amount, sizes, remedy)
-
-
 def _fit_keyframe(path: Path, image: Image.Image, canvas: Size, *, sets_shape: bool) -> np.ndarray:
     """Stretch the keyframe that sets the clip's shape, and crop the other, as MiniMax's pipeline does."""
     if sets_shape:
-        _notice_distortion(path, image.size, canvas, "stretched", "; give only one of -W and -H to keep its shape")
+        notice_distortion(path, image.size, canvas, "stretched", "; give only one of -W and -H to keep its shape")
         return np.array(resize.stretch(image, canvas))[None]
-    _notice_distortion(path, image.size, canvas, "cropped", "; give both keyframes the clip's shape to avoid that")
+    notice_distortion(path, image.size, canvas, "cropped", "; give both keyframes the clip's shape to avoid that")
     return np.array(resize.cover(image, canvas))[None]
 
 
 def _reference_image(path: Path, canvas: Size, rule: RefSize) -> Condition:
     image = load_image(path)
     size = resize.reference_image_size(image.size, canvas, rule)
-    _notice_distortion(path, image.size, size, "stretched")
+    notice_distortion(path, image.size, size, "stretched")
     return Condition("reference", np.array(resize.stretch(image, size))[None])
 
 
@@ -187,7 +161,7 @@ def _load_reference_video(path: Path, rule: RefSize) -> Video:
 
     video = load_video(path, choose_size)
     for shown, size in sizes.items():
-        _notice_distortion(path, shown, size, "stretched")
+        notice_distortion(path, shown, size, "stretched")
     return video
 
 

@@ -28,13 +28,13 @@ def check_shape(path: Path, width: float, height: float) -> None:
 def check_not_too_long(path: Path, seconds: float) -> None:
     """Refuse a reference once it has run past the longest that H3 takes."""
     if seconds > MAX_SECONDS + SLACK_SECONDS:
-        raise H3QError(f"{path} runs over {MAX_SECONDS:g} s, the longest reference that H3 takes. Trim it.")
+        raise H3QError(f"{path} runs over {MAX_SECONDS:g} s, the longest reference or guide that H3 takes. Trim it.")
 
 
-def check_length(path: Path, seconds: float) -> None:
+def check_length(path: Path, seconds: float, shortest: float = MIN_SECONDS) -> None:
     """Refuse a reference that is too long or too short."""
     check_not_too_long(path, seconds)
-    if seconds < MIN_SECONDS - SLACK_SECONDS:
+    if seconds < shortest - SLACK_SECONDS:
         raise H3QError(
-            f"{path} runs {seconds:.1f} s, but H3 needs references of {MIN_SECONDS:g} s or more. Use a longer one."
+            f"{path} runs {seconds:.1f} s, but H3 needs references of {shortest:g} s or more. Use a longer one."
         )

@@ -61,11 +61,17 @@ def stretch(image: Image.Image, size: Size) -> Image.Image:
     return image.resize(size, Image.Resampling.LANCZOS)
 
 
+def covering_size(shape: tuple[float, float], size: Size) -> Size:
+    """Return the least size of a shape that covers ``size``."""
+    width, height = size
+    scale = max(width / shape[0], height / shape[1])
+    return max(width, round(shape[0] * scale)), max(height, round(shape[1] * scale))
+
+
 def cover(image: Image.Image, size: Size) -> Image.Image:
     """Resize an image until it covers a size, and cut off equally on both sides what is left over."""
     width, height = size
-    scale = max(width / image.width, height / image.height)
-    resized = stretch(image, (max(width, round(image.width * scale)), max(height, round(image.height * scale))))
+    resized = stretch(image, covering_size(image.size, size))
     left = (resized.width - width) // 2
     top = (resized.height - height) // 2
     return resized.crop((left, top, left + width, top + height))

@@ -30,7 +30,7 @@ class Video(NamedTuple):
     audio: Tensor | None  # [2, samples]
 
 
-def load_video(path: Path, canvas: CanvasRule | None = None) -> Video:
+def load_video(path: Path, canvas: CanvasRule | None = None, shortest_seconds: float = MIN_SECONDS) -> Video:
     """Return a video's frames at 24 fps, upright and in SDR, with the audio that plays during them.
 
     ``canvas`` maps the displayed width and height to the size to resize to, and is ``canvas_for`` by default.
@@ -39,10 +39,12 @@ def load_video(path: Path, canvas: CanvasRule | None = None) -> Video:
     if is_animation(path):
         with closing(animation_frames(notices)) as source:
             frames, _ = _resample(source, MIN_SECONDS, canvas or canvas_for, notices)
+        check_length(path, len(frames) / FPS, shortest_seconds)
         return Video(frames, None)
     expected_seconds = estimate_seconds(path)
     with closing(video_frames(notices)) as source:
         frames, start = _resample(source, expected_seconds, canvas or canvas_for, notices)
+    check_length(path, len(frames) / FPS, shortest_seconds)
     return Video(frames, load_soundtrack(start, len(frames) / FPS, notices))
 
 
@@ -58,7 +60,7 @@ def _resample(
     for frame in source:
         output.hold(shown, until=frame.start - start)
         shown = frame
-    output.hold(shown, until=shown.start - start + shown.duration)
+    output.hold(shown, until=max(shown.start - start + shown.duration, 1 / FPS))
     return output.finish(), start
 
 
@@ -90,8 +92,7 @@ class _OutputFrames:
         self._count = count
 
     def finish(self) -> NDArray[np.uint8]:
-        """Return the frames, or refuse a video that is too short."""
-        check_length(self._notices.path, self._count / FPS)
+        """Return the frames."""
         return self._frames[: self._count]
 
     def _grow(self, capacity: int) -> None:

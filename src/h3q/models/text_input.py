@@ -13,7 +13,7 @@ from torch import Tensor
 
 from h3q import spec
 from h3q.arithmetic import ceil_div
-from h3q.media.conditions import Condition
+from h3q.media.condition import Condition
 from h3q.sampling.packing import TEXT_TAG, VIDEO_TAG
 
 VISION_START = "<|vision_start|>"

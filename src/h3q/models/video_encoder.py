@@ -26,7 +26,9 @@ def encode_videos(
     """
     from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
-    latents = []
+    latents: list[Tensor] = []
+    if not videos:
+        return latents
     with vae.loaded(device, *_ENCODER) as model, repeatable_convolutions():
         for video in videos:
             is_image = len(video) == 1
@@ -39,9 +41,8 @@ def encode_videos(
             if not is_image:  # these stand for the padding of the last chunk
                 moments = moments[:, :, : moments.shape[2] - model.config.token_drop]
             sample = DiagonalGaussianDistribution(moments).sample(torch.Generator().manual_seed(_POSTERIOR_SEED))
-            latents.append(
-                vae.require_finite(normalized(sample.half().float(), model))
-            )  # H3 was trained on FP16 samples
+            rounded = sample.half().float()  # H3 was trained on FP16 samples
+            latents.append(vae.require_finite(normalized(rounded, model)))
     return latents
 
 

@@ -104,9 +104,13 @@ class ClipDenoiser:
         generator = torch.Generator().manual_seed(request.seed)
         self._video_conditions: list[Tensor] = []
         self._audio_conditions: list[Tensor] = []
-        for _, video, audio in denoiser.conditions:
+        for role, video, audio, _ in denoiser.conditions:
             if video is not None:
-                self._video_conditions.append(video_to_rows(noised_condition(video, generator)).to(transformer.device))
+                if role == "guide":  # as in ComfyUI, each draws from the seed anew, so the clip's noise stays the same
+                    rows = noised_condition(video_to_rows(video), torch.Generator().manual_seed(request.seed))
+                else:
+                    rows = video_to_rows(noised_condition(video, generator))
+                self._video_conditions.append(rows.to(transformer.device))
             if audio is not None:
                 self._audio_conditions.append(audio_to_rows(audio).to(transformer.device))
         noise = starting_noise(self._shape, generator).map(lambda stream: stream * request.noise_scale)

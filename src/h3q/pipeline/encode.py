@@ -1,10 +1,9 @@
-"""The first stages: prompts through the text encoder, and keyframes and references through the VAEs."""
+"""The first stages: prompts through the text encoder, and the conditions through the VAEs."""
 
 from collections.abc import Hashable, Sequence
 
 import torch
 
-from h3q import spec
 from h3q.checkpoint.layouts.text_encoder import LAYERS
 from h3q.media.conditions import Media
 from h3q.models import audio_vae, text_encoder, video_encoder
@@ -21,7 +20,7 @@ def encode_prompts(
     stages: StageRunner, cache: ModelCache, models: Models, plan: Plan, prompts: Sequence[PromptTokens], media: Media
 ) -> Events[dict[str, TextEmbedding]]:
     """Return each prompt's embedding by its digest, encoding only those that the cache lacks."""
-    context = media.digests, _files_key(models.text_encoder)
+    context = tuple(condition.digest for condition in media.conditions), _files_key(models.text_encoder)
     embeddings = {}
     missing = {}
     for tokens in prompts:
@@ -47,31 +46,29 @@ def encode_prompts(
 def encode_conditions(
     stages: StageRunner, cache: ModelCache, models: Models, media: Media
 ) -> Events[list[EncodedCondition]]:
-    """Return the latents of each keyframe and reference."""
-    if not media.conditions:
+    """Return the latents of each keyframe, guide and reference."""
+    conditions = media.in_sequence_order
+    if not conditions:
         return []
     key = media.digests, _files_key(models.video_vae), _files_key(models.audio_vae)
     known = cache.conditions.get(key)
     if known:
         return known
 
-    videos = []
-    for condition in media.conditions:
-        if condition.frames is not None:
-            count = 1 if condition.is_image else spec.encoded_frames(len(condition.frames))
-            videos.append(torch.from_numpy(condition.frames[:count]))
-    audios = [condition.audio for condition in media.conditions if condition.audio is not None]
+    videos = [torch.from_numpy(each.frames[: each.encoded_frames]) for each in conditions if each.frames is not None]
+    audios = [each.audio for each in conditions if each.audio is not None]
 
     def encode(progress: ProgressCounter) -> list[EncodedCondition]:
         video_latents = iter(video_encoder.encode_videos(models.video_vae, videos, stages.device, progress.advance))
         audio_latents = iter(audio_vae.encode_audio(models.audio_vae, audios, stages.device))
         return [
             EncodedCondition(
-                condition.role,
-                video=None if condition.frames is None else next(video_latents),
-                audio=None if condition.audio is None else next(audio_latents),
+                each.role,
+                video=None if each.frames is None else next(video_latents),
+                audio=None if each.audio is None else next(audio_latents)[:, :, : each.most_audio_latents],
+                start_frame=each.start_frame,
             )
-            for condition in media.conditions
+            for each in conditions
         ]
 
     encoded = yield from stages.run_counted(CONDITIONING, sum(len(video) for video in videos), encode)

@@ -254,8 +254,8 @@ class Planner:
     @cached_property
     def _conditioning_vram(self) -> float:
         sizes = self.workload.conditions
-        if not sizes.frames_at_once:
-            return 0
-        video = video_encoder.work_bytes(self.video_vae, sizes.frames_at_once, sizes.pixels_at_once)
+        video = 0
+        if sizes.frames_at_once:
+            video = video_encoder.work_bytes(self.video_vae, sizes.frames_at_once, sizes.pixels_at_once)
         audio = audio_vae.encoding_bytes(self.audio_vae, sizes.longest_audio) if sizes.longest_audio else 0
         return max(video, audio)

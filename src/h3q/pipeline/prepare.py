@@ -53,7 +53,7 @@ def prepare(engine: Engine, call: Call, media: Media, frames: int, found: ModelP
 
     tokens = _tokenize(engine, call, models, found)
     longest = max(len(each.ids) for each in tokens.values())
-    workload = Workload(longest, len(tokens), clips, condition_sizes(media.conditions))
+    workload = Workload(longest, len(tokens), clips, condition_sizes(media.in_sequence_order))
     estimator = models.loader.memory_estimator(engine.device)
     machine = engine.machine(media.nbytes)
     planner = Planner(machine, models.text_encoder, estimator, models.video_vae, models.audio_vae, execution, workload)

@@ -32,7 +32,7 @@ def run_settings(models: Models, media: Media, execution: ExecutionConfig, devic
     """Return what all the clips of a call share."""
     loader = models.loader
     checkpoint = loader.checkpoint
-    encoders = [models.video_vae, models.audio_vae] if media.conditions else []
+    encoders = [models.video_vae, models.audio_vae] if media.digests else []
     files = [*checkpoint.files, *models.text_encoder.files]
     files += [file for vae in encoders for file in vae.files]
     files += [file for lora in loader.loras for file in lora.files]

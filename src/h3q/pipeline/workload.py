@@ -1,11 +1,12 @@
 """The sizes of a request's prompt and conditions, which the planner needs before anything is encoded."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from h3q import spec
 from h3q.arithmetic import ceil_div
-from h3q.media.conditions import Condition
+from h3q.media.condition import Condition
 from h3q.models import text_input
 
 _LABEL_TOKENS = 10  # around an image, an audio clip, or each block of a video
@@ -28,40 +29,46 @@ class ConditionSizes(NamedTuple):
 
 def condition_sizes(conditions: Sequence[Condition]) -> ConditionSizes:
     """Measure the conditions of a request."""
-    image_tokens = video_tokens = labels = latent_tokens = seen_pixels = 0
-    frames_at_once = pixels_at_once = longest_audio = 0
+    latent_tokens = frames_at_once = pixels_at_once = longest_audio = 0
     for condition in conditions:
         if condition.audio is not None:
             samples = condition.audio.shape[1]
-            labels += 1
-            latent_tokens += 2 * ceil_div(samples, _SAMPLES_PER_LATENT)
+            length = ceil_div(samples, _SAMPLES_PER_LATENT)
+            latent_tokens += 2 * min(length, condition.most_audio_latents or length)
             longest_audio = max(longest_audio, samples)
+        if condition.frames is not None:
+            pixels = math.prod(condition.frames.shape[1:3])
+            latent_frames = chunk_frames = 1
+            if not condition.is_image:
+                latent_frames, _ = spec.latent_lengths(condition.encoded_frames)
+                chunk_frames = spec.CHUNK_FRAMES
+            latent_tokens += latent_frames * pixels // _PIXELS_PER_TOKEN
+            frames_at_once = max(frames_at_once, chunk_frames)
+            pixels_at_once = max(pixels_at_once, chunk_frames * pixels)
+    seen = _sizes_in_text([condition for condition in conditions if condition.role != "guide"])
+    return ConditionSizes(*seen, latent_tokens, frames_at_once, pixels_at_once, longest_audio)
+
+
+def _sizes_in_text(conditions: Sequence[Condition]) -> tuple[int, int, int]:
+    """Return the ``vision_tokens``, ``patches`` and ``processor_ram`` of conditions that the text encoder sees."""
+    image_tokens = video_tokens = labels = seen_pixels = 0
+    for condition in conditions:
+        if condition.audio is not None:
+            labels += 1
         if condition.frames is None:
             continue
-        frames, height, width, _ = condition.frames.shape
-        pixels = height * width
+        pixels = math.prod(condition.frames.shape[1:3])
         if condition.is_image:
-            blocks = latent_frames = chunk_frames = 1
+            blocks = 1
             image_tokens += max(pixels, text_input.SMALLEST_IMAGE_PIXELS) // _PIXELS_PER_TOKEN
         else:
             blocks = len(text_input.block_times(condition.frames))
-            latent_frames, _ = spec.latent_lengths(spec.encoded_frames(frames))
-            chunk_frames = spec.CHUNK_FRAMES
             video_tokens += blocks * pixels // _PIXELS_PER_TOKEN
         labels += blocks
         seen_pixels += blocks * text_input.FRAMES_PER_BLOCK * pixels
-        latent_tokens += latent_frames * pixels // _PIXELS_PER_TOKEN
-        frames_at_once = max(frames_at_once, chunk_frames)
-        pixels_at_once = max(pixels_at_once, chunk_frames * pixels)
-    return ConditionSizes(
-        vision_tokens=image_tokens + video_tokens + _LABEL_TOKENS * labels,
-        patches=text_input.PATCHES_PER_TOKEN * max(image_tokens, video_tokens),
-        processor_ram=_PROCESSOR_BYTES * seen_pixels,
-        latent_tokens=latent_tokens,
-        frames_at_once=frames_at_once,
-        pixels_at_once=pixels_at_once,
-        longest_audio=longest_audio,
-    )
+    vision_tokens = image_tokens + video_tokens + _LABEL_TOKENS * labels
+    patches = text_input.PATCHES_PER_TOKEN * max(image_tokens, video_tokens)
+    return vision_tokens, patches, _PROCESSOR_BYTES * seen_pixels
 
 
 class Workload(NamedTuple):

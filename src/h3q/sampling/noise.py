@@ -15,7 +15,7 @@ def _normal(generator: torch.Generator, *shape: int) -> Tensor:
 
 
 def noised_condition(video: Tensor, generator: torch.Generator) -> Tensor:
-    """Mix the trace of noise that H3 was trained with into a conditioning image's or video's latents."""
+    """Mix the trace of noise that H3 was trained with into a conditioning image's or video's latents, or rows."""
     timestep = torch.tensor(CONDITION_TIMESTEP, dtype=torch.float32, device="cpu")
     return timestep * video + (1 - timestep) * _normal(generator, *video.shape)
 

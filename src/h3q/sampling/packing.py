@@ -1,8 +1,8 @@
 """H3's one sequence of rows: the text, then the conditions, then the audio and the video that are generated.
 
 Each row has a position (time, height, width). A unit of time is one audio latent, 1/40 s. Text counts one unit a token,
-and references follow it in turn. Keyframes take no time of their own: they lie on the generated video's first or last
-frame.
+and references follow it in turn. Keyframes and guides take no time of their own: they lie on a frame of the generated
+video.
 """
 
 import math
@@ -26,6 +26,8 @@ FRAME_TIME = spec.AUDIO_LATENTS_PER_SECOND / spec.FPS
 LATENT_FRAME_TIMES = tuple(FRAME_TIME * frames for frames in spec.FRAMES_PER_LATENT)  # repeating
 _SPACE_SCALE = 32  # the side of a square canvas, in positions
 
+_KEYFRAMES = ("first", "last")
+
 Grid = tuple[int, int, int]
 
 
@@ -37,11 +39,12 @@ class TextEmbedding(NamedTuple):
 
 
 class EncodedCondition(NamedTuple):
-    """A keyframe or a reference as latents."""
+    """A keyframe, a guide or a reference as latents."""
 
-    role: Literal["first", "last", "reference"]
+    role: Literal["first", "last", "guide", "reference"]
     video: Tensor | None  # [1, channels, latent frames, height / 16, width / 16]; one frame for an image
     audio: Tensor | None  # [2, channels, length]
+    start_frame: int = 0  # of the output, where a guide is pinned
 
 
 @dataclass(frozen=True)
@@ -98,10 +101,13 @@ def pack(text_tags: Tensor, conditions: Sequence[EncodedCondition], shape: Laten
             references += pieces
             time += duration
 
-    keyframes = [_keyframe(condition.role, time, shape) for condition in conditions if condition.role != "reference"]
+    keyframes = [_keyframe(condition.role, time, shape) for condition in conditions if condition.role in _KEYFRAMES]
     pieces = [_Piece(TEXT_TAG, text)]
     if keyframes:
         pieces.append(_Piece(VIDEO_TAG, torch.cat(keyframes)))
+    for condition in conditions:
+        if condition.role == "guide":
+            pieces += _guide(condition, time, shape)
     pieces += references
     pieces.append(_Piece(AUDIO_TAG, _audio_positions(shape.audio_length, time, shape.grid)))
     pieces.append(_Piece(VIDEO_TAG, _video_positions(shape.grid, time), shape.grid))
@@ -158,6 +164,18 @@ def _keyframe(role: str, time: float, target: LatentShape) -> Tensor:
     if role == "last":
         time = time + float(np.sum(_frame_times(frames))) - FRAME_TIME
     return _video_positions((1, rows, columns), time)
+
+
+def _guide(condition: EncodedCondition, time: float, target: LatentShape) -> list[_Piece]:
+    """Return a guide's video and then its audio, on the grid of a video that starts at ``time``."""
+    _, rows, columns = target.grid
+    start = time + FRAME_TIME * condition.start_frame
+    pieces = []
+    if condition.video is not None:
+        pieces.append(_Piece(VIDEO_TAG, _video_positions((condition.video.shape[2], rows, columns), start)))
+    if condition.audio is not None:
+        pieces.append(_Piece(AUDIO_TAG, _audio_positions(condition.audio.shape[2], start, target.grid)))
+    return pieces
 
 
 def _frame_times(latent_frames: int) -> list[float]:
