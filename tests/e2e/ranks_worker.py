@@ -1,17 +1,28 @@
 """Run by torchrun. Each rank checks that sharing a step changes no bit, or dies in the middle of ``h3q generate``."""
 
+import hashlib
 import os
 import signal
 import sys
 import time
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 import h3q
 from h3q.runtime.distributed import ParallelGroup
 from support.inputs import h3_inputs, predict
+from support.measures import raw
+
+
+def digests(path, options, shape, device, ranks):
+    """Return a hash of a step's result; with the step cache, of two steps', of which it skips the second."""
+    model = h3q.load_transformer(path, device=device, **options)
+    model.ranks = ranks
+    sigmas = (0.7992, 0.79) if "cache" in options else (0.7992,)
+    results = [predict(model, h3_inputs(sigma=sigma, device=device, **shape)) for sigma in sigmas]
+    assert model.cache.skipped == ("cache" in options)
+    return [hashlib.sha256(raw(result)).hexdigest() for result in results]
 
 
 def same_bits(plain, gated, device):
@@ -24,13 +35,10 @@ def same_bits(plain, gated, device):
         (gated, {"attn_chunk_budget": ranks.rank * 1e-6, "offload_to_cpu": True}, {"batch": 2}),
         (plain, {"cache": 0.2}, {}),
     ]
-    for path, options, shape in cases:
-        models = [h3q.load_transformer(path, device=device, **options) for _ in range(2)]
-        models[1].ranks = ranks
-        for sigma in (0.7992, 0.79)[: 1 + ("cache" in options)]:
-            inputs = h3_inputs(sigma=sigma, device=device, **shape)
-            assert torch.equal(*(predict(model, inputs) for model in models)), (options, shape)
-        assert models[1].cache.skipped == ("cache" in options)
+    shared = [digests(*case, device, ranks) for case in cases]
+    assert all(theirs == shared for theirs in ranks.all_gather_object(shared))
+    for index in range(ranks.rank, len(cases), ranks.world_size):  # each rank repeats some of the cases alone
+        assert digests(*cases[index], device, ParallelGroup()) == shared[index], cases[index]
     print(f"{len(cases)} cases agree", flush=True)
     dist.destroy_process_group()
 

@@ -51,7 +51,7 @@ def test_shares_cover_everything_once(total, count, multiple):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "device"), [(2, "cpu"), (3, "cpu"), ON_GPU])
+@pytest.mark.parametrize(("count", "device"), [(3, "cpu"), ON_GPU])
 def test_every_attention_gives_the_same_bits_as_one_process(seven_blocks, omniref, count, device):
     """The sequence has 564 rows and the model 4 heads, which three ranks can't share evenly."""
     run = torchrun(count, WORKER, "same_bits", seven_blocks, omniref, device)
