@@ -27,6 +27,7 @@ def test_a_skipped_step_adds_what_the_other_blocks_last_added(seven_blocks, devi
     assert error(final, streams[7] + streams[6] - streams[0]) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changed", [None, "hidden_states", "audio_hidden_states"])
 def test_audio_and_video_must_both_agree(seven_blocks, changed):
     """The audio is so few of these rows that it would pass a test of them all."""

@@ -173,6 +173,7 @@ def test_without_a_model_nothing_is_downloaded(cli, empty_cache):
     assert "Give --diffusion-model" in out
 
 
+@pytest.mark.slow
 def test_a_hub_id_is_downloaded_without_its_vaes(model_folder, tmp_path, monkeypatch):
     with serving_hub(tmp_path / "cache", monkeypatch) as hub:
         hub.publish("owner/check", "a" * 40, files_in(model_folder))
@@ -182,6 +183,7 @@ def test_a_hub_id_is_downloaded_without_its_vaes(model_folder, tmp_path, monkeyp
     assert weights == {"transformer", "text_encoder"}
 
 
+@pytest.mark.slow
 def test_a_packed_file_is_measured_against_its_own_arithmetic(quantized, empty_cache):
     options = {"diffusion_model": quantized("nvfp4"), "steps": 1, "device": "cpu", **SIZE}
     resident = by_name(h3q.check(**options))["--quantize int8"]

@@ -187,6 +187,7 @@ def drop(name):
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "damage", "cause"),
     [

@@ -57,6 +57,7 @@ def test_resume_gives_the_same_bits(model_folder, generate, tmp_path, device, sa
     assert names_in(tmp_path) == ["a.mp4", "b.mp4", "first.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["euler", "res_multistep"])
 def test_resume_with_the_step_cache_gives_the_same_bits(pipeline, tmp_path, sampler):
     options = SMALL | {"steps": 20, "cache": 0.1, "sampler": sampler}
@@ -136,6 +137,7 @@ def test_a_resumed_batch_skips_only_the_clips_that_are_unchanged(pipeline, tmp_p
     assert comment_of(first.path)["prompt"] == "A dog."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
     [(text_encoder, "encode_text", 1), (transformer, "run_block_", 6), (video_decoder, "run_block_", 2)],

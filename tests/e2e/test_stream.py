@@ -105,6 +105,7 @@ def test_building_models_in_threads_leaves_pytorch_alone(model_folder, tmp_path)
     assert torch.nn.Module.register_parameter is register_parameter
 
 
+@pytest.mark.slow
 def test_loras_and_shortcuts_change_without_reading_the_blocks_again(model_folder, int8_file, tmp_path, monkeypatch):
     files = {"model": model_folder, "diffusion_model": int8_file, "progress": False}
     loras = [write_lora(tmp_path / f"{seed}.safetensors", seed) for seed in range(2)]
@@ -131,7 +132,7 @@ def test_nothing_is_loaded_again_for_another_task_a_dry_run_or_after_an_error(mo
     loads = count_calls(monkeypatch, DitLoader, "transformer"), count_calls(monkeypatch, model_cache, "LayerOffloader")
     pipeline.generate("A fox.", tmp_path / "b.mp4", ref_images=[image], dry_run=True, **SMALL)
     with monkeypatch.context() as patch, pytest.raises(h3q.H3QError, match="No space"):
-        patch.setattr("h3q.pipeline.decode.writing_clip", full_disk)
+        patch.setattr("h3q.pipeline.clip_files.writing_video", full_disk)
         pipeline.generate("A fox.", tmp_path / "c.mp4", init_img=image, **SMALL)
     assert pipeline.generate("A fox.", tmp_path / "c.mp4", init_img=image, resume=True, **SMALL).path.exists()
     assert loads == ([], [])

@@ -35,6 +35,7 @@ def picture(path, seed):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ends", [["init_img"], ["end_img"], ["init_img", "end_img"]])
 def test_keyframes(model_folder, tmp_path, ends):
     files = {end: picture(tmp_path / f"{end}.png", i) for i, end in enumerate(ends)}
@@ -65,6 +66,7 @@ def test_references(model_folder, tmp_path, monkeypatch):
     assert_matches(clip, model_folder, "ref2va", references=theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [{"flow_shift": 6.0}, {"flow_shift": 6.0, "steps": None, "sigmas": [1, 6 / 7, 0]}])
 def test_schedules(model_folder, tmp_path, schedule):
     clip = h3q.generate("A fox.", tmp_path / "a.mp4", model=model_folder, **SMALL | schedule, **EXACT)

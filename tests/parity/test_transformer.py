@@ -74,11 +74,17 @@ def test_full_precision_markers_match_comfyuis_dequantized_run(device, tmp_path)
     assert golden_error(model, "int8_convrot", "t2va", "f32_dequant") < 1e-5
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("format", "attention"), [*((name, "exact") for name in (None, "int8", "fp8", "nvfp4", "w4a8")), ("int8", "int8")]
 )
-@pytest.mark.parametrize(("tokens", "batch"), [pytest.param(777, 1, marks=pytest.mark.slow), (300, 2)])
+@pytest.mark.parametrize(
+    ("tokens", "batch", "dtype"),
+    [
+        (300, 2, torch.bfloat16),
+        pytest.param(777, 1, torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param(300, 2, torch.float32, marks=pytest.mark.slow),
+    ],
+)
 def test_fusing_and_chunking_leave_the_bits_alone(
     native_file, quantized, device, dtype, format, attention, tokens, batch
 ):

@@ -60,6 +60,7 @@ def compiling(architecture):
     with (
         pretend_backend(backend_of(architecture)),
         mock.patch.object(torch.version, "hip", "pretend" if is_amd else None),
+        mock.patch.dict(os.environ, TRITON_DISABLE_LINE_INFO="1"),  # which only takes time
         mock.patch.object(driver, "_active", fake),
         mock.patch.object(JITFunction, "run", compile_only),
     ):

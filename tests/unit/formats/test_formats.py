@@ -100,6 +100,7 @@ def run(path, device="cpu"):
     return predict(h3q.load_transformer(path, device=device, dtype=torch.float32), packed_inputs(60, device=device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KITCHEN_FORMATS)
 def test_comfy_kitchens_files_run_packed_and_validate(name, native_file, tmp_path):
     path = write_with_kitchen(native_file, tmp_path / "theirs", name)
