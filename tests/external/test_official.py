@@ -151,4 +151,4 @@ def test_sample_clips():
                 load_video(path)
         else:
             video = load_video(path)
-            assert (len(video.frames), video.has_audio) == (round(24 * seconds), sound), path
+            assert (len(video.frames), video.audio is not None) == (round(24 * seconds), sound), path

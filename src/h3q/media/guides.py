@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from h3q import spec
@@ -66,7 +66,7 @@ def _is_image(path: Path) -> bool:
         with Image.open(path) as file:
             is_animated = getattr(file, "is_animated", False) and file.format in ("GIF", "PNG", "WEBP", "AVIF")
             return not is_animated and file.format != "MPEG"
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         return False
     except (OSError, ValueError, Image.DecompressionBombError):
         return True
