@@ -206,10 +206,10 @@ def check_clip(example):
     try:
         with av.open(example.clip) as container:
             stream = container.streams.video[0]
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             frames = container.decode(stream)
             first = next(frames).to_ndarray(format="rgb24")
-            shape = (1 + sum(1 for _ in frames), stream.width, stream.height)
+            shape = (1 + sum(1 for _ in frames), first.shape[1], first.shape[0])
         with av.open(example.clip) as container:
             audio = read_audio(container)
     except (av.FFmpegError, OSError, IndexError, StopIteration, ValueError) as error:
