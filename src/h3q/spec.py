@@ -31,10 +31,14 @@ def round_frames_up(frames: int) -> int:
     return frames + (LEAD_FRAMES - frames) % CHUNK_FRAMES
 
 
+def round_frames_down(frames: int) -> int:
+    """Round a length of at least 5 frames down to 17k+5."""
+    return frames - (frames - LEAD_FRAMES) % CHUNK_FRAMES
+
+
 def encoded_frames(frames: int) -> int:
     """Return how many of a reference video's frames H3 encodes: the most that are 17k+5, and at least 22."""
-    chunks = max(1, (frames - LEAD_FRAMES) // CHUNK_FRAMES)
-    return chunks * CHUNK_FRAMES + LEAD_FRAMES
+    return round_frames_down(max(frames, CHUNK_FRAMES + LEAD_FRAMES))
 
 
 def latent_lengths(frames: int) -> tuple[int, int]:

@@ -88,9 +88,7 @@ def _load_clip(path: Path, canvas: Size) -> Video:
         return resize.covering_size((shown_width, shown_height), canvas)
 
     frames, audio = load_video(path, covering_size, shortest_seconds=0)
-    used = 1
-    if len(frames) >= spec.LEAD_FRAMES:
-        used = len(frames) - (len(frames) - spec.LEAD_FRAMES) % spec.CHUNK_FRAMES
+    used = spec.round_frames_down(len(frames)) if len(frames) >= spec.LEAD_FRAMES else 1
     if used < len(frames):
         Notices(path).warn(f"is cut to its first {used} of {len(frames)} frames, since H3 encodes 17k+5")
     top = (frames.shape[1] - height) // 2

@@ -8,7 +8,7 @@ from h3q.checkpoint.kinds import AUDIO, VIDEO
 from h3q.config import DECODE_OPTIONS, GENERATE_CONFIGS, MemoryConfig, ModelConfig, OutputConfig, PipelineConfig
 from h3q.errors import H3QError, explaining_os_errors
 from h3q.loading.paths import ModelPaths, locate_components
-from h3q.media.clip_formats import format_of
+from h3q.media.clip_formats import ClipFormat, format_of
 from h3q.options import documents_options, reject_unknown, updated
 from h3q.outputs import claim_output
 from h3q.paths import PathLike, user_path
@@ -34,14 +34,14 @@ def decode(latents: PathLike, output: PathLike, **options: Any) -> Path:
     writing = updated(OutputConfig(), options)
     with explaining_os_errors():
         saved = _load_finished(source)
-        format_of(path, writing.crf)
+        clip_format = format_of(path, writing.crf)
         check_clip_output(path, force=writing.force, inputs=[source])
         models = updated(ModelConfig(), options)
         engine = Engine(models, updated(MemoryConfig(), options), keep_loaded=False, parallel=False)
         with claim_output(path), displaying(visible=updated(PipelineConfig(), options).progress) as display:
             found = locate_components(models, _VAES, "t2va")
             display.say(found.notes)
-            display.follow(_decode(engine, found, source, saved, path, writing))
+            display.follow(_decode(engine, found, source, saved, path, clip_format, force=writing.force))
             display.say([f"wrote {path}"])
     return path
 
@@ -58,7 +58,14 @@ def _load_finished(path: Path) -> SavedRun:
 
 
 def _decode(
-    engine: Engine, found: ModelPaths, source: Path, saved: SavedRun, path: Path, writing: OutputConfig
+    engine: Engine,
+    found: ModelPaths,
+    source: Path,
+    saved: SavedRun,
+    path: Path,
+    clip_format: ClipFormat,
+    *,
+    force: bool,
 ) -> Events[None]:
     stages = StageRunner(engine.device)
     shape = saved.latents.shape
@@ -83,7 +90,7 @@ def _decode(
         engine.cache.drop_decoder()
         allowed = machine if share is None else engine.leaner(machine, share * first.peak.vram)
         plan = plan_for(allowed).plan
-        decoder = Decoder(stages, engine.cache, video_vae, audio_vae, plan, engine.ranks, format_of(path, writing.crf))
-        yield from decoder.write(path, saved.latents, saved.settings, force=writing.force)
+        decoder = Decoder(stages, engine.cache, video_vae, audio_vae, plan, engine.ranks, clip_format)
+        yield from decoder.write(path, saved.latents, saved.settings, force=force)
 
     yield from stages.retry_leaner(attempt, LEANER_SHARES)
