@@ -11,8 +11,9 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
+from support.checkpoint_files import convert_to_gguf
 from support.comfyui_server import serving
 from support.files import edited
 from support.measures import error
@@ -70,22 +71,6 @@ def write_adapters(folder):
     save_file(lokr_tensors, folder / "lokr.safetensors")
 
 
-def write_gguf(source, path):
-    """Write a transformer with Q8_0 matrices in its blocks, under an architecture that ComfyUI-GGUF knows."""
-    kind = gguf.GGMLQuantizationType.Q8_0
-    writer = gguf.GGUFWriter(path, "wan")
-    for name, tensor in load_file(source).items():
-        values = tensor.float().numpy()
-        if name.startswith("blocks.") and values.ndim == 2 and values.shape[1] % 32 == 0:
-            writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
-        else:
-            writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 @pytest.fixture(scope="module", params=MODES)
 def comfy(request, tmp_path_factory, quantized, native_file):
     folder = tmp_path_factory.mktemp("comfyui")
@@ -109,7 +94,8 @@ def comfy(request, tmp_path_factory, quantized, native_file):
         quantized("int8"), models / "damaged.safetensors", lambda tensors: tensors.pop("blocks.1.mlp.fc1.weight_scale")
     )
     save_file({"control_proj_in.weight": torch.ones(4, 4)}, models / "controlnet.safetensors")
-    write_gguf(native_file, models / "model.gguf")
+    q8 = gguf.GGMLQuantizationType.Q8_0
+    convert_to_gguf(native_file, models / "model.gguf", q8, lambda name: name.startswith("blocks."))
     write_adapters(loras)
     with serving(folder, request.param) as server:
         yield server

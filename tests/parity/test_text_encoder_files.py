@@ -12,15 +12,8 @@ import h3q
 from h3q.formats.layout import Format
 from h3q.loading.text_encoder import open_text_encoder
 from h3q.models.embedding import EMBEDDING, StoredEmbedding
-from support.component_files import (
-    GGUF_TYPES,
-    as_gguf_values,
-    prefixed,
-    quantized_with_kitchen,
-    save,
-    with_hole,
-    write_gguf,
-)
+from support.checkpoint_files import save
+from support.component_files import GGUF_TYPES, as_gguf_values, prefixed, quantized_with_kitchen, with_hole, write_gguf
 from support.measures import error, raw
 
 CPU = torch.device("cpu")

@@ -14,15 +14,8 @@ from h3q.loading.vae import open_audio_vae, open_video_vae
 from h3q.models import video_decoder
 from h3q.runtime.distributed import ParallelGroup
 from h3q.runtime.offload import LayerOffloader, Placement
-from support.component_files import (
-    GGUF_TYPES,
-    as_gguf_values,
-    prefixed,
-    quantized_with_kitchen,
-    save,
-    with_hole,
-    write_gguf,
-)
+from support.checkpoint_files import save
+from support.component_files import GGUF_TYPES, as_gguf_values, prefixed, quantized_with_kitchen, with_hole, write_gguf
 from support.frames import decoded
 from support.measures import error
 

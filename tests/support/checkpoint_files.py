@@ -4,7 +4,7 @@ import json
 
 import gguf
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from h3q.checkpoint.architecture import Architecture
 
@@ -97,3 +97,19 @@ def assert_only(result, name, words):
     assert result.errors
     assert all(error.startswith(name) for error in result.errors), result.errors
     assert any(words in error for error in result.errors), result.errors
+
+
+def convert_to_gguf(source, target, block_type, is_packed):
+    """Write a transformer as GGUF, under an architecture that ComfyUI-GGUF knows. ``is_packed`` picks the matrices."""
+    writer = gguf.GGUFWriter(target, "wan")
+    for name, tensor in load_file(source).items():
+        values = tensor.float().numpy()
+        if values.ndim == 2 and values.shape[1] % 32 == 0 and is_packed(name):
+            writer.add_tensor(name, gguf.quantize(values, block_type), raw_dtype=block_type)
+        else:
+            writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target

@@ -3,18 +3,11 @@
 import gguf
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from support.files import marker
 from support.kitchen import KITCHEN_FORMATS
 
 GGUF_TYPES = gguf.GGMLQuantizationType
-
-
-def save(tensors, path, metadata=None):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path, metadata)
-    return path
 
 
 def prefixed(prefix, tensors):

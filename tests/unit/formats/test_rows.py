@@ -12,7 +12,8 @@ from h3q.formats import codec
 from h3q.formats.layout import Format, parse_marker
 from h3q.kernels.activations import Operand
 from h3q.models.embedding import StoredEmbedding
-from support.component_files import GGUF_TYPES, as_gguf_values, kitchen_layer, save, write_gguf
+from support.checkpoint_files import save
+from support.component_files import GGUF_TYPES, as_gguf_values, kitchen_layer, write_gguf
 from support.convrot import rotation_matrix
 from support.kitchen import KITCHEN_FORMATS
 from support.measures import error, raw

@@ -19,6 +19,7 @@ from h3q.loading import candidates, comfy_folder
 from h3q.loading.comfy_folder import open_comfy_folder
 from h3q.loading.components import check_task, open_transformer
 from h3q.loading.paths import EVERYTHING, TOKENIZER, locate_components
+from support.checkpoint_files import convert_to_gguf
 from support.files import edited
 from support.kitchen import is_block_weight
 from support.mock_hub import serving_hub
@@ -172,24 +173,9 @@ def test_transformers_are_ranked(models, native_file, quantized, omniref):
         path.unlink()
 
 
-def write_gguf(source, target, block_type):
-    writer = gguf.GGUFWriter(target, "wan")
-    for name, tensor in load_file(source).items():
-        values = tensor.float().numpy()
-        if is_block_weight(name):
-            writer.add_tensor(name, gguf.quantize(values, block_type), raw_dtype=block_type)
-        else:
-            writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return target
-
-
 def test_floats_and_q8_come_before_q4(models, native_file):
-    q4 = write_gguf(native_file, models / "unet.gguf", gguf.GGMLQuantizationType.Q4_0)
-    q8 = write_gguf(native_file, models / "another.gguf", gguf.GGMLQuantizationType.Q8_0)
+    q4 = convert_to_gguf(native_file, models / "unet.gguf", gguf.GGMLQuantizationType.Q4_0, is_block_weight)
+    q8 = convert_to_gguf(native_file, models / "another.gguf", gguf.GGMLQuantizationType.Q8_0, is_block_weight)
     ranked = candidates.find_candidates([q4, q8, native_file], TRANSFORMER)
     assert [(candidate.path, candidate.problem) for candidate in ranked] == [
         (native_file, None),
