@@ -3,7 +3,8 @@
 python benchmarks/full_size.py FOLDER omniref fasth3_8step llm vae vae_int8 audio_vae
 python benchmarks/omniref.py FOLDER [CASE ...]
 
-By default it runs every case. An earlier clip loads the models and compiles kernels; the timed one has a new prompt.
+By default it runs every case. An earlier clip loads the models and compiles kernels; the timed one has a new prompt,
+of a new length.
 """
 
 import gc
@@ -50,10 +51,10 @@ def open_pipeline(folder, case):
     return h3q.Pipeline(folder, **files, qkv_order="native", progress=False)
 
 
-def time_case(pipeline, case, **size):
+def time_case(pipeline, case, extra_sentences=0, **size):
     """Return one clip's seconds by stage. Its reference is new too, so that no cache holds it."""
     options = {"attention": case.attention, **size}
-    prompt = SENTENCE * (case.prompt_tokens // len(SENTENCE) - 1)  # time_clip adds as much again
+    prompt = SENTENCE * (case.prompt_tokens // len(SENTENCE) - 1 + extra_sentences)  # time_clip adds one
     with tempfile.TemporaryDirectory() as folder:
         if case.reference:
             pixels = np.random.default_rng().integers(0, 256, (REFERENCE_SIDE, REFERENCE_SIDE, 3), dtype=np.uint8)
@@ -73,7 +74,7 @@ def main(folder, names, **size):
             pipeline = open_pipeline(folder, case)
             loaded = case.transformer, case.vae
         # The first warm-up has the full length, for which the audio decoder's convolutions are then planned.
-        time_case(pipeline, case, **size if index == 0 else size | {"video_frames": WARM_UP_FRAMES})
+        time_case(pipeline, case, 1, **size if index == 0 else size | {"video_frames": WARM_UP_FRAMES})
         seconds = time_case(pipeline, case, **size)
         print(f"{name}: {', '.join(f'{stage} {value:.2f}' for stage, value in seconds.items())}", flush=True)
 

@@ -36,11 +36,8 @@ def gpu(monkeypatch):
             chosen.pop()
 
     functional = SimpleNamespace(scaled_dot_product_attention=lambda *qkv: run(chosen[-1] if chosen else "tiled", *qkv))
-    kernels = [
-        kernel._replace(run=lambda *qkv: run("triton", *qkv)) if "Triton" in kernel.name else kernel
-        for kernel in module._KERNELS
-    ]
-    monkeypatch.setattr(module, "_KERNELS", kernels)
+    triton = module._TRITON._replace(run=lambda *qkv: run("triton", *qkv))
+    monkeypatch.setattr(module, "_KERNELS", [triton if each is module._TRITON else each for each in module._KERNELS])
     monkeypatch.setattr(module, "_failed", set())
     monkeypatch.setattr(module, "F", functional)
     monkeypatch.setattr(module, "sdpa_kernel", sdpa_kernel)
@@ -110,6 +107,14 @@ def test_without_cudnn_the_choice_ignores_the_number_of_heads(gpu, tokens, dtype
     for heads in (1, 3, 16):
         module.accelerated_attention(*inputs(tokens, heads, dtype))
     assert gpu.ran == [expected] * 3
+
+
+def test_a_prompt_of_any_length_goes_without_cudnn_and_without_a_notice(gpu, caplog):
+    for tokens in (100, 2100):
+        qkv = inputs(tokens)
+        assert error(module.accelerated_attention(*qkv, is_prompt=True), exact(*qkv)) < 4e-3
+    assert gpu.ran == ["efficient"] * 2
+    assert not caplog.messages
 
 
 def test_a_long_sequence_without_cudnn_says_so_once(gpu, caplog):

@@ -127,7 +127,7 @@ def noise(frames, height, width):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("with_vision", [False, True])
-def test_the_language_layers_give_transformers_bits(model_folder, device, dtype, with_vision):
+def test_the_language_layers_give_transformers_bits(model_folder, device, dtype, with_vision, monkeypatch):
     folder = model_folder / "text_encoder"
     encoder = open_text_encoder(folder, folder, dtype, vision=True).validated()
     tokenizer = open_tokenizer(model_folder / "tokenizer", encoder.config.text_config.vocab_size)
@@ -144,7 +144,10 @@ def test_the_language_layers_give_transformers_bits(model_folder, device, dtype,
         inputs["pixel_values"], inputs["image_grid_thw"] = text.vision[IMAGE_MODALITY]
         inputs["pixel_values_videos"], inputs["video_grid_thw"] = text.vision[VIDEO_MODALITY]
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    expected = oracle(**{name: value.to(device) for name, value in inputs.items()}, use_cache=False)
+    if device.type == "cuda":  # so that both take the same attention kernel
+        monkeypatch.setattr("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *args, **named: False)
+    with torch.nn.attention.sdpa_kernel(text_encoder.ATTENTION_KERNELS):
+        expected = oracle(**{name: value.to(device) for name, value in inputs.items()}, use_cache=False)
     assert torch.equal(states, expected.last_hidden_state.cpu())
 
 

@@ -41,16 +41,19 @@ class _Kernel(NamedTuple):
 _failed: set[tuple[str, torch.device, torch.dtype, int]] = set()
 
 
-def exact_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Return attention on ``[batch, heads, tokens, head_dim]``."""
+def exact_attention(q: Tensor, k: Tensor, v: Tensor, *, is_prompt: bool = False) -> Tensor:
+    """Return attention on ``[batch, heads, tokens, head_dim]``.
+
+    A prompt's goes without cuDNN, which takes longer to plan for each new length than the attention takes to run.
+    """
     if q.device.type == "cpu":
         return F.scaled_dot_product_attention(q, k, v)
-    return accelerated_attention(q, k, v)
+    return accelerated_attention(q, k, v, is_prompt=is_prompt)
 
 
-def accelerated_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def accelerated_attention(q: Tensor, k: Tensor, v: Tensor, *, is_prompt: bool = False) -> Tensor:
     """Return attention from the first kernel that accepts the inputs and doesn't raise."""
-    for kernel in _KERNELS:
+    for kernel in _PROMPT_KERNELS if is_prompt else _KERNELS:
         key = (kernel.name, q.device, q.dtype, q.shape[-1])
         if key in _failed or not kernel.accepts(q, k, v):
             continue
@@ -61,7 +64,8 @@ def accelerated_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             _failed.add(key)
             log.warning("attention: %s failed (%s), so a slower kernel runs from now on", kernel.name, one_line(error))
             continue
-        if kernel is not _KERNELS[0] and q.shape[2] > _QUERY_TILE and _is_nvidia(q.device):
+        is_slowed = not is_prompt and kernel is not _CUDNN and q.shape[2] > _QUERY_TILE
+        if is_slowed and _is_nvidia(q.device):
             _announce_without_cudnn(q.dtype, kernel.name)
         return out
     return tiled_attention(q, k, v)
@@ -136,9 +140,11 @@ def _announce_without_cudnn(dtype: torch.dtype, name: str) -> None:
     log.warning("attention: cuDNN doesn't run %s here, so %s does, which is slower", dtype, name)
 
 
-_KERNELS = (
-    _Kernel("cuDNN", _cudnn_accepts, partial(_run_pytorch, SDPBackend.CUDNN_ATTENTION)),
-    _Kernel("FlashAttention 2", _flash_accepts, partial(_run_pytorch, SDPBackend.FLASH_ATTENTION)),
-    _Kernel("h3q's Triton kernel", _triton_accepts, _run_triton),
-    _Kernel("the memory-efficient kernel", _efficient_accepts, partial(_run_pytorch, SDPBackend.EFFICIENT_ATTENTION)),
+_CUDNN = _Kernel("cuDNN", _cudnn_accepts, partial(_run_pytorch, SDPBackend.CUDNN_ATTENTION))
+_FLASH = _Kernel("FlashAttention 2", _flash_accepts, partial(_run_pytorch, SDPBackend.FLASH_ATTENTION))
+_TRITON = _Kernel("h3q's Triton kernel", _triton_accepts, _run_triton)
+_EFFICIENT = _Kernel(
+    "the memory-efficient kernel", _efficient_accepts, partial(_run_pytorch, SDPBackend.EFFICIENT_ATTENTION)
 )
+_KERNELS = (_CUDNN, _FLASH, _TRITON, _EFFICIENT)
+_PROMPT_KERNELS = (_EFFICIENT, _TRITON)  # the first needs no compiling either

@@ -76,7 +76,7 @@ class Linear(nn.Module):
     @property
     def tensors(self) -> dict[str, Tensor]:
         """The layer's tensors, by suffix."""
-        return dict(self.named_parameters(remove_duplicate=False))
+        return {suffix: tensor for suffix, tensor in self._parameters.items() if tensor is not None}
 
     @property
     def encoding(self) -> Encoding | None:

@@ -140,9 +140,9 @@ class _Attention(nn.Module):
         q = _rotated(self.q_norm(self.q_proj(x).view(by_head)).transpose(1, 2), cos, sin)
         k = _rotated(self.k_norm(self.k_proj(x).view(by_head)).transpose(1, 2), cos, sin)
         v = self.v_proj(x).view(by_head).transpose(1, 2)
-        attended = F.scaled_dot_product_attention(
-            q, k, v, is_causal=x.shape[1] > 1, scale=self._head_dim**-0.5, enable_gqa=q.shape != k.shape
-        )
+        # Without FlashAttention, as on Windows, shared key heads would make PyTorch hold every score at once.
+        k, v = (shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1) for shared in (k, v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=x.shape[1] > 1, scale=self._head_dim**-0.5)
         result: Tensor = self.o_proj(attended.transpose(1, 2).flatten(2))
         return result
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from h3q.checkpoint.layouts.text_encoder import LAYERS
 from h3q.models.component import Component
@@ -14,6 +15,8 @@ from h3q.sampling.packing import TextEmbedding
 
 LANGUAGE_LAYERS = "language_model.layers"
 _VISION_TOWER = "visual"
+# All but cuDNN, which takes longer to plan for each new length than the whole encoder takes to run.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # Activations that are alive at once for each token or patch, in units of the hidden size.
 _LANGUAGE_COPIES = 4  # beside two of the MLP's width, and the vision tower's additions
@@ -47,6 +50,7 @@ def vision_work_bytes(encoder: Component, patches: int) -> float:
 
 
 @torch.no_grad()
+@sdpa_kernel(ATTENTION_KERNELS)
 def encode_text(
     encoder: Component, layers: LayerOffloader[None], text: TextInput, on_layer: Callable[[], None] = lambda: None
 ) -> TextEmbedding:

@@ -57,6 +57,7 @@ class AttentionMetadata:
     batch: int = 1
     pattern: Pattern | None = None  # for sparse attention
     shard: Shard | None = None  # if this process has only some of the rows; the other fields still cover them all
+    is_prompt: bool = False  # the rows are a prompt's alone, so their number is seldom the same twice
 
 
 def run_block_(
@@ -182,9 +183,9 @@ def _attend_in_groups(
         elif execution.int8:
             int8_attention(q, k, v, result)
         elif out is None:
-            result = exact_attention(q, k, v)
+            result = exact_attention(q, k, v, is_prompt=metadata.is_prompt)
         else:
-            _copy_strided_(result, exact_attention(q, k, v))
+            _copy_strided_(result, exact_attention(q, k, v, is_prompt=metadata.is_prompt))
         return result.transpose(1, 2).flatten(0, 1)
 
     group_size = heads_per_group(execution.attn_chunk_budget, heads, head_dim, sequences[1], metadata.batch)

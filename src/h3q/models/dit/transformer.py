@@ -219,7 +219,8 @@ class Transformer(DiffusersAdapter):
         modulation = x.new_zeros((1, MODULATIONS, x.shape[1]))
         modulation[:, 2::3] = 1  # the two gates
         entries = x.new_zeros(len(x), dtype=torch.int32)
-        metadata = self._attention_metadata(x.new_zeros((text.shape[1], 3), dtype=torch.float32), len(text))
+        positions = x.new_zeros((text.shape[1], 3), dtype=torch.float32)
+        metadata = replace(self._attention_metadata(positions, len(text)), is_prompt=True)
         for weights in refiner:
             run_block_(x, weights, modulation, entries, metadata, replace(self.execution, attention="exact"))
         zero = modulation[:, 0]
