@@ -28,6 +28,7 @@ from h3q.options import (
     number,
     option,
     option_names,
+    or_zero,
     repeated,
     whole_number,
 )
@@ -68,7 +69,7 @@ class Preset:
 
 COMFYUI_DEFAULTS = Preset("res_multistep", 20, "match")
 FLEX_PRESET = Preset("lcm", 6, "flex", times=(1.0, 0.75, 0.5, 0.25, 0.1, 0.04, 0.0))
-PRESETS = {"reference": Preset("euler", 50, "original"), "flex": FLEX_PRESET}
+PRESETS = {"default": COMFYUI_DEFAULTS, "reference": Preset("euler", 50, "original"), "flex": FLEX_PRESET}
 
 _GIB_LIMIT = number(1e-9, wanted="a positive number of GiB")
 _SHIFT = number(0.1, 100)
@@ -233,7 +234,7 @@ class SamplingConfig:
         None,
         choice(*PRESETS),
         "reference: MiniMax's own 50 Euler steps and --ref-size original. "
-        "flex: the six steps and the media rules of Pika H3 Flex's LoRAs.",
+        "flex: the six steps and the media rules of Pika H3 Flex's LoRAs. default: neither.",
         panel=SAMPLING,
     )
     sampler: str | None = option(
@@ -338,10 +339,14 @@ class EditConfig:
         metavar="CLIP",
     )
     control_strength: float | None = option(
-        None, number(0, 10), "How strongly --control-net acts. [default: 1]", panel=EDITS
+        None, number(0, 10), "How strongly --control-net acts; 0 turns it off. [default: 1]", panel=EDITS
     )
     upscale: float | None = option(
-        None, _SCALE, "Enlarge the clip by 1 to 4 and refine it, as `h3q upscale` does.", panel=EDITS, metavar="N"
+        None,
+        or_zero(_SCALE, f"a number from 1 to {spec.MAX_UPSCALE}, or 0 for none"),
+        "Enlarge the clip by 1 to 4 and refine it, as `h3q upscale` does; 0 doesn't.",
+        panel=EDITS,
+        metavar="N",
     )
     upscale_strength: float | None = option(
         None, _STRENGTH, f"The sigma at which --upscale's refining starts. {_REFINING_DEFAULT}", panel=EDITS
@@ -368,7 +373,9 @@ class RecordConfig:
 class OutputConfig:
     """What happens to the files of a run."""
 
-    dry_run: bool = option(False, FLAG, "Print each stage's memory and downloads, and stop.", panel=FIRST_RUN)
+    dry_run: bool = option(
+        False, FLAG, "Check the request, print each stage's memory and downloads, and stop.", panel=FIRST_RUN
+    )
     crf: int | None = option(
         None, whole_number(0, 63), "The video's quality; lower is better. [default: 14, or 20 for .webm]", panel=RUN
     )

@@ -154,6 +154,20 @@ def number(least: float = -math.inf, most: float = math.inf, wanted: str = "") -
     return ValueType(check, float)
 
 
+def or_zero(kind: ValueType, wanted: str) -> ValueType:
+    """Return a type of number that may also be 0, which turns its option off."""
+
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, Real) and value == 0:
+            return 0.0
+        try:
+            return kind.check(name, value)
+        except H3QError:
+            raise _bad_value(name, value, wanted) from None
+
+    return ValueType(check, kind.cli_type)
+
+
 def choice(*names: str) -> ValueType:
     """Return the type of one name out of a few."""
 
@@ -218,15 +232,16 @@ class LoraFile(NamedTuple):
     """A LoRA as the user named it."""
 
     path: Path
-    strength: float = 1.0
+    strength: float | None = None  # None if none was given, and then it runs at 1
     alpha: float | None = None
 
     @property
     def suffix(self) -> str:
         """What follows the file's name on the command line."""
+        strength = 1.0 if self.strength is None else self.strength
         if self.alpha is not None:
-            return f":{self.strength}:{self.alpha}"
-        return "" if self.strength == 1 else f":{self.strength}"
+            return f":{strength}:{self.alpha}"
+        return "" if strength == 1 else f":{strength}"
 
 
 def _check_loras(name: str, value: Any) -> tuple[LoraFile, ...]:
@@ -238,11 +253,13 @@ def _check_loras(name: str, value: Any) -> tuple[LoraFile, ...]:
         parts = _as_list(item)
         if not 1 <= len(parts) <= 3:
             raise _bad_value("a LoRA", item, "a path, (path, strength) or (path, strength, alpha)")
-        lora = LoraFile(user_path(parts[0]), *parts[1:])
+        path, strength, alpha = LoraFile(user_path(parts[0]), *parts[1:])
         finite = number(wanted="a finite number")
-        strength = finite.check(f"the strength of {lora.path.name}", lora.strength)
-        alpha = None if lora.alpha is None else finite.check(f"the alpha of {lora.path.name}", lora.alpha)
-        loras.append(LoraFile(lora.path, strength, alpha))
+        if strength is not None:
+            strength = finite.check(f"the strength of {path.name}", strength)
+        if alpha is not None:
+            alpha = finite.check(f"the alpha of {path.name}", alpha)
+        loras.append(LoraFile(path, strength, alpha))
     return tuple(loras)
 
 
@@ -256,8 +273,8 @@ def parse_loras(texts: list[str] | None) -> list[LoraFile]:
     for text in texts or ():
         match = _LORA.fullmatch(text)
         assert match is not None  # any text matches
-        path, strength, alpha = match.groups()
-        loras.append(LoraFile(user_path(path), float(strength or 1), float(alpha) if alpha else None))
+        path, *numbers = match.groups()
+        loras.append(LoraFile(user_path(path), *(float(number) for number in numbers if number)))
     return loras
 
 

@@ -10,6 +10,7 @@ import h3q
 from h3q.media.clip_formats import FORMATS
 from h3q.media.track import silence
 from h3q.media.write import write_audio
+from h3q.options import parse_loras
 from support.runs import SMALL, SMALL_FLAGS, comment_of, same_latents, write_lora
 
 
@@ -34,6 +35,8 @@ def test_a_clip_is_made_again_and_other_options_override(pipeline, original, tmp
         39,
         "lcm",
     )
+    request = pipeline.check(None, "c.wav", from_clip=original.path, preset="default").request
+    assert (request.sampler, request.steps) == ("res_multistep", 20)
 
 
 @pytest.mark.slow
@@ -61,6 +64,7 @@ def test_its_files_are_named_and_must_be_given(model_folder, int8_file, pipeline
         again(own, init_img=other, loras=(lora, 0.5))
     with pytest.raises(h3q.H3QError, match=r"with --lora style\.safetensors:0\.5\. "):
         again(own, init_img=image, loras=lora)
+    own.check(None, "b.wav", from_clip=clip.path, init_img=image, loras=parse_loras([f"{lora}:1"]))
     with pytest.raises(h3q.H3QError, match=r"another checkpoint: --diffusion-model int8\.safetensors"):
         again(pipeline, init_img=image, loras=(lora, 0.5))
     assert same_latents(again(own, init_img=shutil.copy(image, tmp_path / "renamed.png"), loras=(lora, 0.5)), clip)

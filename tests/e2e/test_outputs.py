@@ -152,8 +152,9 @@ def test_a_bad_output_is_refused_before_any_work(tmp_path, monkeypatch, name, op
     monkeypatch.chdir(tmp_path)
     for mine in ("7.png", "mine.gif"):
         Image.new("RGB", (64, 32)).save(mine)
-    with pytest.raises(h3q.H3QError, match=message):
-        h3q.generate("A fox.", name, model="absent", **options)
+    for dry_run in (False, True):
+        with pytest.raises(h3q.H3QError, match=message):
+            h3q.generate("A fox.", name, model="absent", dry_run=dry_run, **options)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["7.png", "mine.gif"]
 
 

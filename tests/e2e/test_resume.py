@@ -132,9 +132,12 @@ def test_a_resumed_batch_skips_only_the_clips_that_are_unchanged(pipeline, tmp_p
 
     first, second = generate(["A fox.", "Rain."])
     second.path.unlink()
+    generate(["A fox.", "Rain."], resume=True, dry_run=True)
+    assert list(tmp_path.iterdir()) == [first.path]
     assert [clip.path for clip in generate(["A fox.", "Rain."], resume=True)] == [second.path]
-    with pytest.raises(h3q.H3QError, match=r"a-prompt1\.mp4 .* another prompt"):
-        generate(["A dog.", "Rain."], resume=True)
+    for dry_run in (False, True):
+        with pytest.raises(h3q.H3QError, match=r"a-prompt1\.mp4 .* another prompt"):
+            generate(["A dog.", "Rain."], resume=True, dry_run=dry_run)
     assert [clip.path for clip in generate(["A dog.", "Rain."], resume=True, force=True)] == [first.path]
     assert comment_of(first.path)["prompt"] == "A dog."
 

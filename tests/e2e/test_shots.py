@@ -100,6 +100,13 @@ def test_drawn_seeds_are_kept(pipeline, tmp_path):
     assert one.request.seed != other.request.seed
     assert run(pipeline, tmp_path / "a.wav", text, steps=1)[:2] == ([], [])
 
+    seeds = (tmp_path / "a.shots" / "seeds.json").read_text()
+    [planned] = run(pipeline, tmp_path / "a.wav", text + FOX, steps=1, dry_run=True)[2]
+    assert [note for note in planned.notes if "finished" in note] == [
+        f"{clip.path} is finished already" for clip in (one, other)
+    ]
+    assert (tmp_path / "a.shots" / "seeds.json").read_text() == seeds
+
 
 def test_a_piece_in_another_format_keeps_its_latents(pipeline, tmp_path):
     run(pipeline, tmp_path / "a.wav", TOP + HEN)
@@ -138,8 +145,9 @@ def test_shots_with_their_own_tracks_meet_without_a_click_or_a_gap(pipeline, tmp
 @pytest.mark.parametrize("name", ["a.wav", "a-shot1.wav"])
 def test_someone_elses_file_is_not_replaced(pipeline, tmp_path, name):
     (tmp_path / name).write_text("Mine.")
-    with pytest.raises(h3q.H3QError, match=f"{name} already exists"):
-        run(pipeline, tmp_path / "a.wav", TOP + FOX)
+    for dry_run in (False, True):
+        with pytest.raises(h3q.H3QError, match=f"{name} already exists"):
+            run(pipeline, tmp_path / "a.wav", TOP + FOX, dry_run=dry_run)
 
 
 def test_another_lists_piece_is_not_replaced(pipeline, tmp_path):

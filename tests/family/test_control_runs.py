@@ -84,6 +84,16 @@ def test_inpainting(run, folder, encode, source):
     assert torch.equal(clip.latents.video[..., :2], encode(moving_bar(5))[..., :2])
 
 
+def test_a_strength_of_0_turns_a_pipelines_controlnet_off(pipeline, model_folder, folder):
+    with_net = h3q.Pipeline(model_folder, control_net=folder / "net.safetensors", device="cpu", progress=False)
+
+    def notes(pipeline, **options):
+        masked = {"init_video": folder / "short.mkv", "mask": folder / "right.png"}
+        return next(pipeline.stream("A fox.", "a.wav", dry_run=True, **masked, **options)).notes
+
+    assert notes(with_net, control_strength=0) == notes(pipeline) != notes(with_net)
+
+
 def test_with_continue_its_frames_count_from_the_start_of_the_output(run, folder, encode, tmp_path):
     lead = write_clip(tmp_path / "lead.mkv", 8)
     _, [control] = run(control_video=folder / "long.mkv", continue_from=lead, overlap=5, video_frames=22)
@@ -104,7 +114,7 @@ def test_refusals(run, folder, upscaler_file):
     for options, message in (
         ({}, "nothing to follow"),
         ({"control_net": None, "control_video": video}, "--control-video needs a ControlNet"),
-        ({"control_net": None, "control_strength": 0}, "--control-strength needs a ControlNet"),
+        ({"control_net": None, "control_strength": 0.5}, "--control-strength needs a ControlNet"),
         ({"control_net": upscaler_file, "control_video": video}, "This one is for --upscaler"),
     ):
         with pytest.raises(h3q.H3QError, match=message):

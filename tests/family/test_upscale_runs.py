@@ -99,12 +99,19 @@ def test_a_video_keeps_its_shape_length_and_sound(pipeline, tmp_path):
 def test_one_run_gives_the_bits_of_two(pipeline, latents, regenerate, tmp_path, has_lora):
     loras = [regenerate] if has_lora else []
     in_two = pipeline.upscale(latents, tmp_path / "a.mkv", scale=1.5, loras=loras)
-    steps, in_one = steps_and_clip(pipeline.stream("A fox.", tmp_path / "b.mkv", upscale=1.5, loras=loras, **SMALL))
+    options = SMALL | {"upscale": 1.5, "upscale_strength": None if has_lora else 0.6}
+    steps, in_one = steps_and_clip(pipeline.stream("A fox.", tmp_path / "b.mkv", loras=loras, **options))
     assert steps == [1, 2, 3, 4, 5, 6]
     assert (in_one.request.width, in_one.request.height) == (96, 64)
     assert same_latents(in_one, in_two)
     assert same_latents(pipeline.generate(None, tmp_path / "c.mkv", from_clip=in_one.path, loras=loras), in_one)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.mkv", "b.mkv", "c.mkv"]
+
+    def check(**options):
+        return pipeline.check(None, "d.mkv", from_clip=in_one.path, loras=loras, **options)
+
+    assert check().first_pass.tokens == check(upscale=0).request.tokens < check().request.tokens
+    assert (check().steps, check(upscale=0).steps) == (6, 3)
 
 
 @pytest.mark.slow

@@ -219,3 +219,33 @@ def test_time_left_follows_the_measured_pace(monkeypatch):
     assert paces.seconds_for(Job(**vars(job) | {"seeds": [1, 2], "steps": 5})) == pytest.approx(2 * (20 + 8))
     # Twice the tokens: the linears' half of a step doubles, and attention's half quadruples.
     assert paces.seconds_for(Job(**vars(job) | {"tokens": 40_000, "width": 128})) == pytest.approx(40 * 3 + 16)
+
+
+def test_time_left_and_progress_allow_for_the_larger_steps_after_upscaling(monkeypatch):
+    """Eight small steps take 1 s each and upscaling 4 s. Two large ones should take 10 s each, but take 12."""
+    now = time.monotonic()
+    monkeypatch.setattr(timing.time, "monotonic", lambda: now)
+    passes = {"steps": 10, "tokens": 80_000, "first_pass_steps": 8, "first_pass_tokens": 20_000}
+    job = Job("A fox.", {}, {}, [1], "mp4", "h3", "lossless", 64, 64, 5, notes=[], **passes)
+    progress = timing.ClipProgress(0, 8)
+
+    def advance(stage, total, seconds, *places):
+        nonlocal now
+        for done in places:
+            now += seconds
+            progress.follow(Progress(stage, done, total))
+
+    advance("denoising", 10, 1, *range(5))
+    assert progress.seconds_left(job, None) == pytest.approx(4 + 2 * 10)
+    advance("denoising", 10, 1, *range(5, 9))
+    assert timing.percent_done(job, progress) == int(90 * 8 / 28)
+    advance("upscaling", 4, 1, *range(5))
+    advance("denoising", 10, 3, 8, 8.25, 8.5, 8.75, 9)
+    assert progress.seconds_left(job, None) == pytest.approx(12)
+
+    paces = timing.PaceBook()
+    paces.record(job, progress)
+    assert paces.seconds_for(job) == pytest.approx(8 + 4 + 2 * 12)
+    assert timing.ClipProgress(0, 8).seconds_left(job, paces.expected(job)) == pytest.approx(8 + 4 + 2 * 12)
+    plain = Job(**vars(job) | {"first_pass_steps": 0, "first_pass_tokens": 0})
+    assert paces.seconds_for(plain) == pytest.approx(10 * 12)

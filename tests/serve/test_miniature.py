@@ -4,6 +4,7 @@ import gc
 import json
 import subprocess
 import warnings
+from contextlib import closing
 
 import av
 import numpy as np
@@ -13,8 +14,11 @@ import torch
 from safetensors.torch import save_file
 
 import h3q
+from h3q.demo.family import write_upscaler
 from h3q.media.video import load_video
 from h3q.serve.clips import skip_start_
+from h3q.serve.settings import ServerSettings
+from h3q.serve.store import JobStore
 from support.media_files import write_media
 from support.runs import SMALL, comment_of, stop_after, write_lora
 from support.servers import data_uri, media_host, png, serving
@@ -110,6 +114,19 @@ def test_a_long_clip_counts_the_steps_of_all_its_windows(client):
     job = client.ended(job)
     assert (job["status"], job["completed_steps"]) == ("completed", 4)
     assert client.get(job["url"]).headers["content-type"] == "video/x-matroska"
+
+
+def test_a_few_step_model_takes_one_more_step_with_upscale_or_a_strength(model_folder, omniref, tmp_path):
+    upscaler = write_upscaler(tmp_path / "upscaler.safetensors")
+    pipeline = h3q.Pipeline(model_folder, diffusion_model=omniref, upscaler=upscaler, device="cpu")
+    video = data_uri(write_media(tmp_path / "a.mkv", seconds=0.25).read_bytes())
+    with serving(pipeline, tmp_path / "data", works=False) as client:
+        assert client.create(num_inference_steps=9, init_video=video, strength=0.5)["total_steps"] == 4
+        job = client.create(num_inference_steps=9, upscale=2)
+    with closing(JobStore(ServerSettings(data_dir=tmp_path / "data"))) as store:
+        job = store.get(job["id"])
+    assert (job.first_pass_steps, job.steps) == (8, 8 + 1)
+    assert (job.first_pass_tokens, job.tokens) == (2 * 2 + 16, 2 * 8 + 16)
 
 
 def test_the_pipelines_refusals_and_notices_name_the_clients_files(client):

@@ -69,7 +69,8 @@ class FakePipeline:
         steps = options.get("steps", self.own_steps)
         size = {"width": options.get("width", 64), "height": options.get("height", 32)}
         request = SimpleNamespace(prompt=prompt, seed=options.get("seed", 42), steps=steps, tokens=1000, **size)
-        return SimpleNamespace(request=request, steps=steps, frames=options.get("video_frames", 124))
+        request.sigmas = None if "steps" in options else tuple(range(steps, -1, -1))
+        return SimpleNamespace(request=request, steps=steps, frames=options.get("video_frames", 124), first_pass=None)
 
     def stream(self, prompt, output, *, cancel, seed, preview, steps=None, **options):
         steps = steps or self.own_steps

@@ -30,7 +30,7 @@ def generate(
     with own_device(given.pop("device"), "Repeat the command with --resume.") as device:
         options = api_options(given)
         options["attn_chunk_budget"] = _chunk_budget(options.get("attn_chunk_budget"), model_args)
-        prompts = gather_prompts(prompt, prompt_file, output, dry_run=options["dry_run"])
+        prompts = gather_prompts(prompt, prompt_file, output)
         if not (prompts or options.get("shots") or options.get("from_clip")):
             raise H3QError("the prompt is empty. Describe the clip and its sound, with -p or --prompt-file.")
         result = h3q.generate(prompts, output, device=device, parallel=under_torchrun(), **options)

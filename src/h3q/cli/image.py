@@ -22,7 +22,7 @@ def image(
     """Make a still image with MiniMax-H3-Image, from a prompt and from reference pictures if there are any."""
     with own_device(given.pop("device"), "Repeat the command.") as device:
         options = api_options(given, ImageConfig)
-        prompts = gather_prompts(prompt, prompt_file, output, dry_run=options["dry_run"])
+        prompts = gather_prompts(prompt, prompt_file, output)
         result = h3q.image(prompts, output, device=device, parallel=under_torchrun(), **options)
         if options["dry_run"]:
             print_plan(result)

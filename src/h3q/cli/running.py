@@ -22,11 +22,11 @@ def prompt_option(help: str) -> Any:
     return Option("--prompt", "-p", metavar="TEXT", help=f"{help} Repeatable.")
 
 
-def gather_prompts(typed: list[str] | None, files: list[Path] | None, output: Path, *, dry_run: bool) -> list[str]:
+def gather_prompts(typed: list[str] | None, files: list[Path] | None, output: Path) -> list[str]:
     """Return the prompts that were typed, then those in files, none of which may be the output."""
     paths = [user_path(path) for path in files or ()]
     prompts = [*(typed or ()), *map(read_prompt_file, paths)]
-    if paths and not dry_run:
+    if paths:
         check_output(user_path(output), force=True, inputs=paths)
     return prompts
 

@@ -27,7 +27,7 @@ def upscale(
     """Enlarge a clip with the latent upscaler, refine it in a few steps, and keep its sound."""
     with own_device(given.pop("device"), "Repeat the command with --resume.") as device:
         options = api_options(given, UpscaleConfig)
-        prompts = gather_prompts(prompt, prompt_file, output, dry_run=options["dry_run"])
+        prompts = gather_prompts(prompt, prompt_file, output)
         result = h3q.upscale(clip, output, prompts, device=device, parallel=under_torchrun(), **options)
         if options["dry_run"]:
             print_plan(result)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from h3q import config
-from h3q.config import AdapterConfig, ShortcutConfig
+from h3q.config import AdapterConfig, EditConfig, ShortcutConfig
 from h3q.errors import H3QError, naming_errors, printable
 from h3q.media.clip_formats import FORMATS, format_of
 from h3q.media.image_files import IMAGE_FORMATS, check_image_name
@@ -103,15 +103,13 @@ class CallParser:
             shortcuts = replace(shortcuts, cache=None)
         adapters = updated(self.adapters, options)
         edit = updated(config.EditConfig(), options)
-        is_for_others = "control_net" not in options or "shot" in details  # it is a pipeline's, or a whole list's
-        has_control = edit.control_video or edit.mask
-        if adapters.control_net and "shot" in details and not has_control:
-            edit = replace(edit, control_strength=None)
-        if is_for_others and not has_control and edit.control_strength is None:
-            adapters = replace(adapters, control_net=None)
-        if adapters.control_net and edit.control_video and edit.mask and not (edit.init_video or edit.continue_from):
-            log.warning("with no --init-video, --mask inpaints %s itself", printable(edit.control_video))
-            edit = replace(edit, init_video=edit.control_video, control_video=None)
+        if edit.upscale == 0:
+            edit = replace(edit, upscale=None)
+        if adapters.control_net:
+            edit = _with_control_net(edit, is_shot="shot" in details)
+            is_shared = "control_net" not in options or "shot" in details  # it is a pipeline's, or a whole list's
+            if is_shared and not _asks_for_control(edit):
+                adapters = replace(adapters, control_net=None)
         return Call(
             prompts=tuple(prompts),
             path=path,
@@ -128,7 +126,8 @@ class CallParser:
     def _repeat(self, clip: Path, prompts: Sequence[str], path: Path, options: Options) -> Call:
         """Return a call with a clip's prompt and options, except for those that are given."""
         record = read_record(clip)
-        if format_of(path).video is None:  # the sound is that of the first pass
+        is_turned_off = updated(config.EditConfig(), options).upscale == 0
+        if is_turned_off or format_of(path).video is None:  # the sound is that of the first pass
             unscaled = {name: value for name, value in record.options.items() if not name.startswith("upscale")}
             record = record._replace(options=unscaled)
         prompts, options = self._as_recorded(record, prompts, options, keeps_quality=_same_codec(clip, path))
@@ -141,8 +140,9 @@ class CallParser:
         edit = updated(config.EditConfig(), options)
         if edit.mask and not edit.init_video:  # then the control video is the clip that is inpainted
             edit = replace(edit, init_video=edit.control_video)
-        given = [updated(self.adapters, options), updated(config.MediaConfig(), options), edit]
-        check_same_files(record, given, has_prompt=bool(prompts))
+        if not prompts:
+            check_names_no_file(record.path, record.prompt)
+        check_same_files(record, updated(self.adapters, options), updated(config.MediaConfig(), options), edit)
         recorded = dict(record.options)
         if not keeps_quality:
             recorded.pop("crf", None)
@@ -183,6 +183,23 @@ class CallParser:
 
 def _given(options: Options) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _with_control_net(edit: EditConfig, *, is_shot: bool) -> EditConfig:
+    """Return what the edit options mean when there is a ControlNet."""
+    if is_shot and not (edit.control_video or edit.mask):  # a list's strength is for its other shots
+        return replace(edit, control_strength=None)
+    if edit.control_video and edit.mask and not (edit.init_video or edit.continue_from):
+        log.warning("with no --init-video, --mask inpaints %s itself", printable(edit.control_video))
+        return replace(edit, init_video=edit.control_video, control_video=None)
+    return edit
+
+
+def _asks_for_control(edit: EditConfig) -> bool:
+    """Return whether a call uses a ControlNet that is there for other calls too."""
+    if edit.control_strength == 0:
+        return bool(edit.control_video)  # which still gives the size and length
+    return bool(edit.control_video or edit.mask or edit.control_strength)
 
 
 def _prompt_of(clip: Path) -> str:

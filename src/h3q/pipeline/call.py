@@ -99,7 +99,7 @@ class Call:
         if self.adapters.control_net:
             if not (edit.control_video or edit.mask):
                 raise H3QError("--control-net has nothing to follow. Give --control-video, or --mask to inpaint.")
-        elif edit.control_video or edit.control_strength is not None:
+        elif edit.control_video or edit.control_strength:
             flag = "--control-video" if edit.control_video else "--control-strength"
             raise H3QError(f"{flag} needs a ControlNet. Give its file with --control-net.")
 

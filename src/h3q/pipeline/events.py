@@ -25,6 +25,7 @@ class Checked:
     request: Request  # of the first clip
     frames: int  # of each output
     steps: int  # for each clip, in all its windows and passes
+    first_pass: Request | None = None  # the smaller clip that ``upscale`` starts from
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,10 @@ class Prepared:
     plan: Plan
 
     @property
+    def needs_downloads(self) -> bool:
+        return any(stage.download for stage in self.plan.stages)
+
+    @property
     def decoder_settings(self) -> Settings:
         """What a written clip depends on beyond its latents."""
         call = self.inputs.call

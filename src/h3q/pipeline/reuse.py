@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from h3q.config import ModelConfig
+from h3q.config import AdapterConfig, EditConfig, MediaConfig, ModelConfig
 from h3q.errors import H3QError, listing, printable
 from h3q.options import named_files
 from h3q.pipeline.call import Call
@@ -37,9 +37,13 @@ def record_of(call: Call, models: Sequence[Models], model_config: ModelConfig) -
 
 def _files_of(configs: Sequence[Any]) -> list[UsedFile]:
     files = named_files(*configs)
-    for file in files:
-        file.path.stat()  # a missing file is named as missing, rather than as another than the clip's
-    return [UsedFile(file.flag, file.argument, fingerprint(sorted(snapshot([file.path])))) for file in files]
+    return [UsedFile(file.flag, file.argument, _fingerprint_of(file.path)) for file in files]
+
+
+def _fingerprint_of(path: Path) -> str:
+    """Return the fingerprint of a file or folder."""
+    path.stat()  # a missing file is named as missing, rather than as another than the clip's
+    return fingerprint(sorted(snapshot([path])))
 
 
 def _model_files(models: Sequence[Models]) -> list[UsedFile]:
@@ -59,14 +63,12 @@ def check_names_no_file(clip: Path, prompt: str) -> None:
         raise H3QError(f"the prompt of {clip} names an embedding file. Check it, and give it with -p.")
 
 
-def check_same_files(record: ClipRecord, configs: Sequence[Any], *, has_prompt: bool) -> None:
-    """Refuse to go on until every LoRA and media file of a clip is among those that some configs name."""
-    if not has_prompt:
-        check_names_no_file(record.path, record.prompt)
-    given = _files_of(configs)
+def check_same_files(record: ClipRecord, adapters: AdapterConfig, media: MediaConfig, edit: EditConfig) -> None:
+    """Refuse to go on until every LoRA and media file of a clip is among those that a call names."""
+    given = _files_of([adapters, media, edit])
     missing = _missing([file for file in record.files if file.flag not in _MODEL_FLAGS], given)
     # A LoRA that is given with no strength would run at 1, which is seldom meant.
-    plain = {file.fingerprint for file in given if file.flag == "--lora" and ":" not in file.argument}
+    plain = {_fingerprint_of(lora.path) for lora in adapters.loras if lora.strength is None}
     missing += [file for file in record.files if file.fingerprint in plain and ":" in file.argument]
     if missing:
         models = listing([str(file) for file in record.files if file.flag in _MODEL_FLAGS], _MOST_NAMED)

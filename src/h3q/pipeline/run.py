@@ -31,10 +31,10 @@ def run_call(engine: Engine, call: Call) -> Events[None]:
     targets = engine.ranks.broadcast_from_main(partial(list_targets, call))
     stages = StageRunner(engine.device)
     with closing(Claims()) as claims:
-        if not call.output.dry_run:
-            engine.ranks.broadcast_from_main(partial(_claim_outputs, call, targets, claims))
+        engine.ranks.broadcast_from_main(partial(_claim_outputs, call, targets, claims))
         passes = yield from accept(engine, stages, load_passes(call), len(targets))
-        if call.output.dry_run:
+        if call.output.dry_run and not (call.output.resume and has_all_models(passes)):  # no saved run to compare
+            yield planned(passes)
             return
 
         last = passes[-1]
@@ -47,6 +47,8 @@ def run_call(engine: Engine, call: Call) -> Events[None]:
             jobs = engine.ranks.broadcast_from_main(partial(resume_jobs, jobs, call.output, last.decoder_settings))
         notes = [f"seed: {seed}" for seed in dict.fromkeys(each.seed for each in targets if _draws_seed(call))]
         yield planned(passes, *notes, *job_notes(targets, jobs))
+        if call.output.dry_run:
+            return
         first_passes = {job.first_pass: passes[0] for job in jobs if job.first_pass and not job.is_denoised}
         yield from produce(engine, call, first_passes | dict.fromkeys(jobs, last), stages, claims)
 
@@ -58,7 +60,8 @@ def check_call(engine: Engine, call: Call) -> Checked:
     passes = prepare(engine, inputs, _locate(engine, inputs), len(targets))
     request = replace(passes[-1].request, prompt=targets[0].prompt, seed=targets[0].seed)
     steps = sum(each.request.total_steps for each in passes)
-    return Checked(planned(passes).plan, request, len(inputs[-1].sources.assembly.written), steps)
+    first_pass = passes[0].request if call.edit.upscale else None
+    return Checked(planned(passes).plan, request, len(inputs[-1].sources.assembly.written), steps, first_pass)
 
 
 def _add_first_passes(
@@ -78,9 +81,10 @@ def _draws_seed(call: Call) -> bool:
 
 
 def _claim_outputs(call: Call, targets: list[Target], claims: Claims) -> None:
+    """Refuse any output that mustn't be written, and hold the first few names unless this is a dry run."""
     for i, target in enumerate(targets):
         check_outputs(target.path, call)
-        if i < Claims.MOST_AHEAD:
+        if i < Claims.MOST_AHEAD and not call.output.dry_run:
             claims.take(target.path)
     if call.output.preview:
         check_preview(call.output.preview, force=call.output.force, inputs=call.files)
@@ -98,18 +102,21 @@ def _locate(engine: Engine, calls: Sequence[Inputs]) -> dict[str, ModelPaths]:
 
 
 def accept(engine: Engine, stages: StageRunner, calls: Sequence[Inputs], clips: int) -> Events[list[Prepared]]:
-    """Plan some calls, and fetch the models that they lack. A dry run only yields the plan."""
+    """Plan some calls, and fetch the models that they lack unless this is a dry run."""
     found = _locate(engine, calls)
     prepared = prepare(engine, calls, found, clips)
     lacking = [task for task, paths in found.items() if paths.downloads]
-    is_dry_run = calls[0].call.output.dry_run
-    if lacking or is_dry_run:
-        yield planned(prepared)
-    if is_dry_run or not lacking:
+    if not lacking or calls[0].call.output.dry_run:
         return prepared
+    yield planned(prepared)
     for task in lacking:
         found[task] = yield from download(engine, stages, found[task], _needed_kinds(calls), task)
     return prepare(engine, calls, found, clips)
+
+
+def has_all_models(calls: Sequence[Prepared]) -> bool:
+    """Return whether nothing is left to download. Until then, saved work can't be compared with some calls."""
+    return not any(prepared.needs_downloads for prepared in calls)
 
 
 def planned(calls: Sequence[Prepared], *notes: str) -> Planned:

@@ -47,7 +47,7 @@ def choose_seeds(piece: Piece) -> list[int]:
                 drawn[key] = draw_seed(seed)
             seed = drawn[key]
         seeds.append(seed)
-    if drawn != before:
+    if drawn != before and not piece.shots[0].output.dry_run:
         with atomic_write(path, force=True) as partial:
             partial.write_text(json.dumps(drawn))
     return seeds

@@ -23,7 +23,7 @@ from h3q.pipeline.prepare import Prepared
 from h3q.pipeline.preview import check_preview
 from h3q.pipeline.record import read_clip_settings
 from h3q.pipeline.resume import restore
-from h3q.pipeline.run import accept, job_notes, make_jobs, planned, produce
+from h3q.pipeline.run import accept, has_all_models, job_notes, make_jobs, planned, produce
 from h3q.pipeline.shot_folder import choose_seeds, folder_of, remove_unused_latents
 from h3q.pipeline.sources import EarlierShot, load_soundtrack, load_sources, notice_soundtrack_length, with_soundtrack
 from h3q.pipeline.stage import Events, StageRunner
@@ -37,10 +37,10 @@ def run_shots(engine: Engine, piece: Piece) -> Events[None]:
     stages = StageRunner(engine.device)
     first = piece.shots[0]
     with closing(Claims()) as claims:
-        if not first.output.dry_run:
-            ranks.broadcast_from_main(partial(_claim_outputs, piece, claims))
+        ranks.broadcast_from_main(partial(_claim_outputs, piece, claims))
         prepared = yield from accept(engine, stages, _load_shots(piece), len(piece.shots))
-        if first.output.dry_run:
+        if first.output.dry_run and not (folder_of(piece).exists() and has_all_models(prepared)):  # no earlier work
+            yield planned(prepared)
             return
 
         seeds = ranks.broadcast_from_main(partial(choose_seeds, piece))
@@ -50,6 +50,8 @@ def run_shots(engine: Engine, piece: Piece) -> Events[None]:
         jobs, unwritten = ranks.broadcast_from_main(partial(_find_earlier_work, jobs, prepared, decoders))
         shots = dict(zip(jobs, prepared, strict=True))
         yield planned(prepared, *job_notes(targets, unwritten))
+        if first.output.dry_run:
+            return
         yield from produce(engine, first, {job: shots[job] for job in unwritten}, stages, claims)
 
         summaries = [{"prompt": job.request.prompt, "seed": job.request.seed, "id": _shot_id(job)} for job in jobs]
@@ -85,7 +87,8 @@ def _claim_outputs(piece: Piece, claims: Claims) -> None:
             raise H3QError(f"{file} is an input, but h3q replaces the latents in that folder. Copy it elsewhere.")
     if output.preview:
         check_preview(output.preview, force=output.force, inputs=inputs)
-    claims.take(piece.path)
+    if not output.dry_run:
+        claims.take(piece.path)
 
 
 def _load_shots(piece: Piece) -> list[Inputs]:

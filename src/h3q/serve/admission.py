@@ -53,6 +53,7 @@ class Admission:
 
         notes = [self.hider.hide(printable(notice), folder.labels(intake.labels)) for notice in notices]
         request = checked.request
+        first_pass = checked.first_pass
         return Job(
             prompt=request.prompt,
             options={name: value for name, value in order.options.items() if name != "seed"},
@@ -67,6 +68,8 @@ class Admission:
             steps=checked.steps,
             tokens=request.tokens,
             notes=list(dict.fromkeys(notes)),
+            first_pass_steps=first_pass.total_steps if first_pass else 0,
+            first_pass_tokens=first_pass.tokens if first_pass else 0,
         )
 
     def _check_steps(self, order: Order, folder: JobFolder) -> tuple[Order, Checked]:
@@ -76,7 +79,8 @@ class Admission:
             as_trained = replace(order, options={key: value for key, value in order.options.items() if key != "steps"})
             with suppress(H3QError):
                 checked = self._check(as_trained, folder)
-                if checked.request.steps == steps - 1:
+                sigmas = (checked.first_pass or checked.request).sigmas  # all of them, whatever the strength
+                if sigmas and len(sigmas) == steps:
                     log.warning("num_inference_steps=%d is taken for the model's own %d forwards", steps, steps - 1)
                     return as_trained, checked
         return order, self._check(order, folder)

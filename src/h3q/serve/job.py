@@ -32,6 +32,8 @@ class Job:
     steps: int  # of each clip
     tokens: int  # of each step
     notes: list[str]
+    first_pass_steps: int = 0  # of ``steps``, those that come before upscaling
+    first_pass_tokens: int = 0
 
     id: str = ""
     created_at: float = 0

@@ -65,4 +65,4 @@ def _parse(item: Any) -> Any:
     if not isinstance(item, dict):
         raise H3QError('a LoRA is not a name. Give "NAME:STRENGTH", or {"name": "NAME", "scale": 1}.')
     reject_unknown("a LoRA", item, ("name", "path", "scale", "alpha"))
-    return item.get("path") or item.get("name"), as_number(item.get("scale", 1)), as_number(item.get("alpha"))
+    return item.get("path") or item.get("name"), as_number(item.get("scale")), as_number(item.get("alpha"))

@@ -31,7 +31,7 @@ class Video(BaseModel):
     object: Literal["video"] = "video"
     model: str
     status: Status
-    progress: int = Field(description="From 0 to 100. The steps are the first 90, and decoding is the rest.")
+    progress: int = Field(description="From 0 to 100. The steps are the first 90, by their work; decoding is the rest.")
     created_at: int
     completed_at: int | None
     expires_at: int | None = Field(description="At the latest; the limit on total size may remove it sooner.")

@@ -106,7 +106,7 @@ class Worker:
         # The latents are kept until the clip is recorded, so that no moment is without one or the other.
         options |= {"seed": job.seeds[job.clips_done], "resume": True, "keep_latents": True, "preview": folder.preview}
         call = ClipCall(job.prompt, folder.clip(job.output_format, job.clips_done), options, folder.failure_note)
-        running.progress = ClipProgress(job.clips_done)
+        running.progress = ClipProgress(job.clips_done, job.first_pass_steps)
         was_planned = False
 
         def on_event(event: Event) -> None:

@@ -22,7 +22,7 @@ from h3q.checkpoint.source import CONTRACT, Checkpoint
 from h3q.errors import H3QError
 from h3q.paths import PathLike, user_path
 
-LoraSpec = PathLike | tuple[PathLike, float] | tuple[PathLike, float, float | None]
+LoraSpec = PathLike | tuple[PathLike, float] | tuple[PathLike, float | None, float | None]
 
 GATE = ".attn.to_gate_compress.weight"
 ADALN_WEIGHT = ".adaln_proj.linear.weight"
@@ -86,9 +86,13 @@ def release_of(path: PathLike) -> Release | None:
     return recognise_release(file.path, file.tensors, file.metadata)
 
 
-def read_lora(checkpoint: Checkpoint, path: PathLike, strength: float = 1.0, alpha: float | None = None) -> Lora:
+def read_lora(
+    checkpoint: Checkpoint, path: PathLike, strength: float | None = None, alpha: float | None = None
+) -> Lora:
     """Read an adapter's file or folder, and check it against a checkpoint's dimensions."""
     path = user_path(path)
+    if strength is None:
+        strength = 1.0
     is_valid_alpha = alpha is None or (_is_finite(alpha) and alpha > 0)
     if not _is_finite(strength) or not is_valid_alpha:
         raise H3QError(f"{path} has the strength {strength} and alpha {alpha}. Give finite numbers, alpha above 0.")

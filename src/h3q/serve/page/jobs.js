@@ -10,6 +10,7 @@ const PHASES = {
   "text encoder": "Reading the prompt",
   conditioning: "Reading the inputs",
   loading: "Loading the model",
+  upscaling: "Upscaling",
   decoding: "Decoding",
 };
 
