@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from h3q import spec
-from h3q.options import (
+from h3q.option_types import (
     FLAG,
     GUIDES,
     INTERVALS,
@@ -26,12 +26,11 @@ from h3q.options import (
     choice,
     name_or_number,
     number,
-    option,
-    option_names,
     or_zero,
     repeated,
     whole_number,
 )
+from h3q.options import option, option_names
 
 if TYPE_CHECKING:
     import torch

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import h3q
-from h3q.options import INTERVALS
+from h3q.option_types import INTERVALS
 from h3q.pipeline import denoise
 from support.clips import frames_of, moving_bar, samples_of, write_clip
 from support.media_files import tone, write_audio

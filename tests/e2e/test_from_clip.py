@@ -10,7 +10,7 @@ import h3q
 from h3q.media.clip_formats import FORMATS
 from h3q.media.track import silence
 from h3q.media.write import write_audio
-from h3q.options import parse_loras
+from h3q.option_types import parse_loras
 from support.runs import SMALL, SMALL_FLAGS, comment_of, same_latents, write_lora
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 import h3q
 from h3q.media.guides import load_guides
 from h3q.models import text_encoder
-from h3q.options import GUIDES, GuideFile
+from h3q.option_types import GUIDES, GuideFile
 from h3q.pipeline import denoise
 from support.media_files import quadrants, tone, write_audio, write_video
 from support.runs import SMALL, count_calls, same_latents, stop_after

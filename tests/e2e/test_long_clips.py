@@ -7,7 +7,7 @@ from PIL import Image
 
 import h3q
 from h3q.config import ClipConfig, EditConfig
-from h3q.options import WINDOW
+from h3q.option_types import WINDOW
 from h3q.pipeline import denoise
 from h3q.pipeline.timeline import choose_windows
 from support.clips import frames_of, moving_bar, samples_of, write_clip

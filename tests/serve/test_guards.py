@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from h3q import H3QError
-from h3q.options import LoraFile
+from h3q.option_types import LoraFile
 from h3q.serve.refusals import PathHider
 from h3q.serve.settings import ServerSettings
 from support.servers import Client, data_uri, media_host, png
@@ -155,14 +155,14 @@ def test_a_host_without_a_port_allows_each_of_its_ports_and_no_other_name(start)
 
 
 def test_loras_are_found_only_by_name_and_join_the_servers_own(start, idle, tmp_path):
-    shelf = tmp_path / "loras"
-    (shelf / "styles").mkdir(parents=True)
-    ink, outside = shelf / "styles" / "ink.v2.safetensors", tmp_path / "outside.safetensors"
+    lora_folder = tmp_path / "loras"
+    (lora_folder / "styles").mkdir(parents=True)
+    ink, outside = lora_folder / "styles" / "ink.v2.safetensors", tmp_path / "outside.safetensors"
     ink.touch()
     outside.touch()
     assert "no --lora-dir" in idle.refusal(lora={"path": str(ink)})
 
-    client = start(lora_dir=shelf, options={"loras": [outside]}, works=False)
+    client = start(lora_dir=lora_folder, options={"loras": [outside]}, works=False)
     assert client.get("/v1/models").json()["data"][0]["loras"] == ["styles/ink.v2"]
     for lora in (
         "styles/ink.v2:0.5",

@@ -214,7 +214,7 @@ def test_time_left_follows_the_measured_pace(monkeypatch):
         now += 1
         progress.follow(Progress("decoding", block, 8))
 
-    paces = timing.PaceBook()
+    paces = timing.PaceHistory()
     paces.record(job, progress)
     assert paces.seconds_for(Job(**vars(job) | {"seeds": [1, 2], "steps": 5})) == pytest.approx(2 * (20 + 8))
     # Twice the tokens: the linears' half of a step doubles, and attention's half quadruples.
@@ -243,7 +243,7 @@ def test_time_left_and_progress_allow_for_the_larger_steps_after_upscaling(monke
     advance("denoising", 10, 3, 8, 8.25, 8.5, 8.75, 9)
     assert progress.seconds_left(job, None) == pytest.approx(12)
 
-    paces = timing.PaceBook()
+    paces = timing.PaceHistory()
     paces.record(job, progress)
     assert paces.seconds_for(job) == pytest.approx(8 + 4 + 2 * 12)
     assert timing.ClipProgress(0, 8).seconds_left(job, paces.expected(job)) == pytest.approx(8 + 4 + 2 * 12)

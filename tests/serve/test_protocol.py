@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h3q import config
-from h3q.options import PATH, TEXT, option, option_names
+from h3q.option_types import PATH, TEXT
+from h3q.options import option, option_names
 from h3q.serve import intake
 from h3q.serve.options import MEDIA, PLAIN, sort_options
 from support.media_files import write_media

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import h3q
 from h3q.cli.options import Device, Force, Keep, Loras, QkvOrder, Unpruned
 from h3q.formats.layout import WRITABLE
-from h3q.options import parse_loras
+from h3q.option_types import parse_loras
 
 
 def quantize(

@@ -9,6 +9,7 @@ from h3q.checkpoint.qkv_order import OFFICIAL
 from h3q.checkpoint.recipe import Vsa, pick_recipe
 from h3q.checkpoint.source import open_checkpoint
 from h3q.errors import H3QError, explaining_os_errors, printable
+from h3q.file_status import FileStatus, status_if_any
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +27,12 @@ def describe_model_file(patcher: Any) -> ModelFile:
     if not recorded or not recorded[1] or not isinstance(recorded[1][0], str):
         return ModelFile()
     path = Path(recorded[1][0])
-    try:
-        status = path.stat()
-    except OSError:
-        return ModelFile()
-    return _read(path, (status.st_size, status.st_mtime_ns))
+    status = status_if_any(path)
+    return _read(path, status) if status else ModelFile()
 
 
 @lru_cache(maxsize=16)
-def _read(path: Path, version: tuple[int, int]) -> ModelFile:
+def _read(path: Path, version: FileStatus) -> ModelFile:
     """Read the header, and a sample of the weights if nothing states their QKV order, once for each version.
 
     ComfyUI has already loaded the file, so nothing here may stop the model from running.

@@ -27,6 +27,7 @@ from h3q.checkpoint.layouts.text_encoder import LAYERS
 from h3q.checkpoint.published import FAMILY_DEFAULTS, PUBLISHED_FILES, match_published
 from h3q.checkpoint.source import open_checkpoint
 from h3q.errors import H3QError, one_line
+from h3q.file_status import FileStatus, status_if_any
 from h3q.loading.model_folder import is_shard
 from h3q.loading.variants import variant_of
 
@@ -59,24 +60,15 @@ class Candidate:
     problem: str | None = None  # why it can't be used
 
 
-def file_state(path: Path) -> tuple[int, ...]:
-    """Return what changes when a file is replaced or written to. It is empty if the file can't be reached."""
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
-
-
 def find_candidates(paths: Iterable[Path], kind: str) -> list[Candidate]:
     """Return the files that look like a component, best first. Headers are read again only when a file changes."""
-    found = (_examine(path, file_state(path), kind) for path in paths if not is_shard(path.name))
+    found = (_examine(path, status_if_any(path), kind) for path in paths if not is_shard(path.name))
     return sorted(filter(None, found), key=lambda candidate: candidate.rank)
 
 
 @lru_cache(maxsize=2**14)
-def _examine(path: Path, state: tuple[int, ...], kind: str) -> Candidate | None:
-    """Return None for another model's file, whatever is wrong with it. ``state`` only keys the cache."""
+def _examine(path: Path, status: FileStatus | None, kind: str) -> Candidate | None:
+    """Return None for another model's file, whatever is wrong with it. ``status`` only keys the cache."""
     looks_like_h3 = _H3_NAME.search(path.name) is not None
     try:
         header = _raw_header(path)

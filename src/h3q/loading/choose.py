@@ -26,7 +26,8 @@ from h3q.checkpoint.published import variant_for
 from h3q.checkpoint.source import open_checkpoint
 from h3q.config import ModelConfig
 from h3q.errors import H3QError, listing
-from h3q.loading.candidates import Candidate, file_state, find_candidates
+from h3q.file_status import FileStatus, status_if_any
+from h3q.loading.candidates import Candidate, find_candidates
 from h3q.loading.comfy_folder import ComfyFolder
 from h3q.loading.text_encoder import open_text_encoder
 from h3q.loading.upscaler import open_upscaler
@@ -196,9 +197,9 @@ class Search:
             inputs.append(settings / "config.json")
         if needs_vision:
             inputs.append(self.config.llm_vision or path.parent)  # an mmproj file may be put beside the encoder
-        states = tuple(map(file_state, inputs))
+        statuses = tuple(map(status_if_any, inputs))
         look_for_holes = len(self._candidates.get(kind, [])) > 1  # otherwise loading finds them soon enough
-        return _open_once(kind, path, settings, needs_vision, look_for_holes, self.config, states)
+        return _open_once(kind, path, settings, needs_vision, look_for_holes, self.config, statuses)
 
 
 @lru_cache(maxsize=256)
@@ -209,9 +210,9 @@ def _open_once(
     needs_vision: bool,
     look_for_holes: bool,
     config: ModelConfig,
-    states: tuple[tuple[int, ...], ...],
+    statuses: tuple[FileStatus | None, ...],
 ) -> _Trial:
-    """Open a component as a run would, and keep only the verdict. ``states`` only keys the cache."""
+    """Open a component as a run would, and keep only the verdict. ``statuses`` only keys the cache."""
     try:
         if kind in (TRANSFORMER, IMAGE_TRANSFORMER):
             checkpoint = open_checkpoint(

@@ -1,6 +1,5 @@
 """One keyframe, guide or reference, as pixels and samples."""
 
-import hashlib
 import logging
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from h3q import spec
+from h3q.digests import short_digest
 from h3q.errors import printable
 from h3q.media.resize import Size, distortion
 
@@ -44,15 +44,14 @@ class Condition:
     @cached_property
     def digest(self) -> str:
         """A hash of the pixels and samples rather than of the file, which may change once it is read."""
-        digest = hashlib.sha256(f"{self.role} {self.start_frame} {self.most_audio_latents}".encode())
+        parts: list[str | memoryview] = [f"{self.role} {self.start_frame} {self.most_audio_latents}"]
         if self.rounds_to_bf16 or self.is_for_image:
-            digest.update(f"{self.rounds_to_bf16} {self.is_for_image}".encode())
+            parts.append(f"{self.rounds_to_bf16} {self.is_for_image}")
         samples = None if self.audio is None else self.audio.numpy()
         for values in (self.frames, samples):
             if values is not None:
-                digest.update(str(values.shape).encode())
-                digest.update(np.ascontiguousarray(values).data)
-        return digest.hexdigest()[:16]
+                parts += [str(values.shape), np.ascontiguousarray(values).data]
+        return short_digest(*parts)
 
 
 def notice_distortion(path: Path, before: tuple[float, float], after: Size, verb: str, remedy: str = "") -> None:

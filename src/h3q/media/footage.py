@@ -1,14 +1,14 @@
 """A video of up to five minutes, which is read again whenever its frames are needed, so that none are held."""
 
-import hashlib
 from collections.abc import Generator
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from h3q.digests import short_file_digest
 from h3q.errors import H3QError
+from h3q.file_status import file_status
 from h3q.media.audio import load_video_track
 from h3q.media.condition import notice_distortion
 from h3q.media.frames import TimedFrame, animation_frames, estimate_seconds, is_animation, video_frames
@@ -30,7 +30,7 @@ class Footage:
         self._is_animation = is_animation(path)
         if not self._is_animation:
             estimate_seconds(path, MAX_FOOTAGE_SECONDS)
-        self._status = _status(path)
+        self._status = file_status(path)
         with closing(self._timed_frames()) as source:
             for index, (frame, count) in enumerate(at_clip_rate(source, path)):
                 check_not_too_long(path, count / FPS, MAX_FOOTAGE_SECONDS)
@@ -38,8 +38,7 @@ class Footage:
                     self.size = frame.displayed_size
                     self._start = frame.start
         self.frames = count
-        with path.open("rb") as file:
-            self.digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        self.digest = short_file_digest(path)
 
     def notice_cropping(self, canvas: Size) -> None:
         """Say so if a canvas of another shape cuts a visible part off."""
@@ -75,10 +74,5 @@ class Footage:
         return animation_frames(self._notices) if self._is_animation else video_frames(self._notices)
 
     def _check_unchanged(self) -> None:
-        if _status(self.path) != self._status:
+        if not file_status(self.path).has_contents_of(self._status):
             raise H3QError(f"{self.path} changed while it was in use. Leave it alone until the run ends.")
-
-
-def _status(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ino

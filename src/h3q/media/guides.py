@@ -18,7 +18,7 @@ from h3q.media.limits import MAX_SECONDS
 from h3q.media.notices import Notices
 from h3q.media.resize import Size
 from h3q.media.video import Video, load_video
-from h3q.options import GuideFile
+from h3q.option_types import GuideFile
 
 MAX_GUIDES = 32
 

@@ -1,6 +1,5 @@
 """Reading a mask, from an image or a video: white is repainted, black is kept, and grey is partly repainted."""
 
-import hashlib
 from collections.abc import Generator
 from contextlib import closing
 from itertools import cycle, islice
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from h3q import spec
+from h3q.digests import short_digest
 from h3q.errors import H3QError
 from h3q.media import resize
 from h3q.media.condition import notice_distortion
@@ -63,7 +63,7 @@ class PixelMask:
         self._source: Footage | NDArray[np.uint8]
         if is_still_image(path):
             self._source = np.array(resize.cover(load_image(path, notices), canvas))
-            self.digest = hashlib.sha256(self._source.data).hexdigest()[:16]
+            self.digest = short_digest(self._source.data)
         else:
             self._source = Footage(notices)
             self.digest = self._source.digest

@@ -36,7 +36,7 @@ _DISPLACES = {
 }
 _ATTENTION_DETAILS = ("sparsity", "vsa_tile", "sol_tau")
 _FOR_ONE_SHOT = ("continue_from", "init_video", "control_video", "mask", "audio_mask", "guides", "init_img", "end_img")
-_NOT_THE_CLIPS = ("width", "height", "strength")  # of upscale's options, whose names generate also has
+_UPSCALES_OWN = ("width", "height", "strength")  # generate has these too, with other meanings
 _FLAGS = {name: flag_of(name, option) for each in config.CALL_CONFIGS for name, option in options_of(each).items()}
 
 
@@ -89,13 +89,15 @@ class CallParser:
     def parse_upscale(self, clip: Path, prompts: Sequence[str], path: Path, options: Options) -> Call:
         """Check the arguments of ``upscale``. Without a prompt, the clip's own is used."""
         upscaling = updated(config.UpscaleConfig(), options)
-        options = {name: value for name, value in _given(options).items() if name not in _NOT_THE_CLIPS}
+        options = {name: value for name, value in _given(options).items() if name not in _UPSCALES_OWN}
         if format_of(path).video is None:
             raise H3QError(f"upscale makes video, but -o is {path}. Give it a name such as large.mp4.")
         options |= {"init_video": clip}
         return self._call(prompts or [_prompt_of(clip)], path, options, upscaling=upscaling)
 
     def _call(self, prompts: Sequence[str], path: Path, options: Options, **details: Any) -> Call:
+        """Return a call with the pipeline's options and its own. ``details`` are the call's other fields."""
+        is_shot = "shot" in details
         shortcuts = self.shortcuts
         if _family(options.get("attention") or shortcuts.attention) != _family(shortcuts.attention):
             shortcuts = ShortcutConfig(cache=shortcuts.cache)  # the constructor's tiles or tau were for another kind
@@ -106,8 +108,8 @@ class CallParser:
         if edit.upscale == 0:
             edit = replace(edit, upscale=None)
         if adapters.control_net:
-            edit = _with_control_net(edit, is_shot="shot" in details)
-            is_shared = "control_net" not in options or "shot" in details  # it is a pipeline's, or a whole list's
+            edit = _with_control_net(edit, is_shot=is_shot)
+            is_shared = "control_net" not in options or is_shot  # it is a pipeline's, or a whole list's
             if is_shared and not _asks_for_control(edit):
                 adapters = replace(adapters, control_net=None)
         return Call(

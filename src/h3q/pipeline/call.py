@@ -91,7 +91,8 @@ class Call:
             raise H3QError("--init-img and --continue both give the start. Leave one out, or pin it with --guide.")
         if edit.soundtrack and edit.audio_mask:
             raise H3QError("--soundtrack locks the sound that --audio-mask would repaint. Leave one out.")
-        if edit.strength and self.sampling.sigmas:
+        strength = self.upscaling.strength if self.upscaling else edit.strength
+        if strength and self.sampling.sigmas:
             raise H3QError("--strength and --sigmas both say where the steps start. Leave one out.")
 
     def _check_control(self) -> None:
@@ -107,8 +108,6 @@ class Call:
         edit = self.edit
         if self.upscaling and self.upscaling.scale and (self.upscaling.width or self.upscaling.height):
             raise H3QError("the new size is given both by --scale and by -W or -H. Give only one.")
-        if self.upscaling and self.upscaling.strength and self.sampling.sigmas:
-            raise H3QError("--strength and --sigmas both say where the steps start. Leave one out.")
         if edit.upscale_strength and not edit.upscale:
             raise H3QError("--upscale-strength needs a scale. Give that with --upscale.")
         if not edit.upscale:

@@ -6,29 +6,15 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from h3q.checkpoint.io.stored import OpenFile
+from h3q.digests import short_digest
+from h3q.file_status import FileStatus, file_status
 
 WHOLE_HASH_BYTES = 2**26  # a larger file is sampled, since hashing 20 GB would take longer than several steps
 _SAMPLES = 64
 _SAMPLE_BYTES = 2**14
 _MAX_FOLDER_FILES = 1000
-
-
-class FileStatus(NamedTuple):
-    """What changes whenever a file is written or replaced."""
-
-    size: int
-    modified_ns: int
-    changed_ns: int
-    inode: int
-
-
-def file_status(path: Path) -> FileStatus:
-    """Return a file's status now."""
-    status = path.stat()
-    return FileStatus(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def snapshot(paths: Iterable[Path | None]) -> dict[Path, FileStatus]:
@@ -48,13 +34,13 @@ def status_key(paths: Iterable[Path | None]) -> Hashable:
 
 def fingerprint(files: Iterable[Path]) -> str:
     """Return a hash of some files' contents, which is the same for a copy of them."""
-    return _short_hash(_content_hash(path, file_status(path)) for path in files)
+    return short_digest(" ".join(_content_hash(path, file_status(path)) for path in files))
 
 
 def modification_times(files: Iterable[Path]) -> str:
     """Return a hash of when the files that ``fingerprint`` only samples were last written."""
     statuses = [file_status(path) for path in files]
-    return _short_hash(str(status.modified_ns) for status in statuses if status.size > WHOLE_HASH_BYTES)
+    return short_digest(" ".join(str(status.modified_ns) for status in statuses if status.size > WHOLE_HASH_BYTES))
 
 
 @lru_cache(maxsize=256)
@@ -68,7 +54,3 @@ def _content_hash(path: Path, status: FileStatus) -> str:
         for start in range(0, file.size, file.size // _SAMPLES):
             digest.update(file.read(start, _SAMPLE_BYTES))
     return digest.hexdigest()
-
-
-def _short_hash(parts: Iterable[str]) -> str:
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]

@@ -9,7 +9,7 @@ from h3q.media.conditions import Media, choose_canvas, load_media
 from h3q.media.footage import Footage
 from h3q.media.masks import PixelMask
 from h3q.media.resize import reference_video_size
-from h3q.options import GuideFile
+from h3q.option_types import GuideFile
 from h3q.pipeline.call import Call
 from h3q.pipeline.request import check_tokens
 from h3q.pipeline.sources import Sources

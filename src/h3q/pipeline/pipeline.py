@@ -104,9 +104,8 @@ class Pipeline:
                     case Joined():
                         return event
                     case Cancelled():
-                        remedy = (
-                            "" if isinstance(call, Call) and call.image else " Repeat it with resume=True to go on."
-                        )
+                        is_image = isinstance(call, Call) and call.image
+                        remedy = "" if is_image else " Repeat it with resume=True to go on."
                         raise H3QError(f"the run for {call.path} was cancelled.{remedy}")
         is_single = not _is_collection(prompt) and not _is_collection(options.get("seed"))
         return clips[0] if is_single else clips

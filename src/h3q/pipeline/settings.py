@@ -3,7 +3,6 @@
 It names no folder, since clips are shared.
 """
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,6 +11,7 @@ import torch
 
 from h3q import __version__
 from h3q.checkpoint.io.container import parse_object
+from h3q.digests import short_digest
 from h3q.errors import H3QError
 from h3q.kernels.backend import backend_for
 from h3q.media.clip_formats import ClipFormat
@@ -85,7 +85,7 @@ def with_decoders(settings: Settings, vaes: Sequence[Component], clip_format: Cl
 def digest(settings: Settings) -> str:
     """Return a hash of the settings that a clip's bits depend on."""
     compared = {name: value for name, value in settings.items() if name not in _NOT_COMPARED}
-    return hashlib.sha256(json.dumps(compared, sort_keys=True).encode()).hexdigest()[:16]
+    return short_digest(json.dumps(compared, sort_keys=True))
 
 
 def first_difference(wanted: Settings, saved: Settings) -> str | None:

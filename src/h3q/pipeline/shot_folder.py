@@ -3,7 +3,6 @@
 Latents are named by a hash of their settings, so they are found again wherever their shot moves in the list.
 """
 
-import hashlib
 import json
 import re
 from collections import Counter
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from h3q.checkpoint.io.json_file import read_json
 from h3q.config import RANDOM_SEED
+from h3q.digests import DIGITS, short_digest
 from h3q.errors import H3QError
 from h3q.media.clip_formats import FORMATS
 from h3q.outputs import atomic_write
@@ -21,7 +21,7 @@ from h3q.pipeline.jobs import draw_seed
 from h3q.pipeline.latents import SUFFIX, WINDOWS_SUFFIX, load_latents
 from h3q.pipeline.record import read_clip_settings
 
-_LATENTS = re.compile(rf"([0-9a-f]{{16}})({re.escape(SUFFIX)}|{re.escape(WINDOWS_SUFFIX)})")
+_LATENTS = re.compile(rf"([0-9a-f]{{{DIGITS}}})({re.escape(SUFFIX)}|{re.escape(WINDOWS_SUFFIX)})")
 
 
 def folder_of(piece: Piece) -> Path:
@@ -42,7 +42,7 @@ def choose_seeds(piece: Piece) -> list[int]:
         [prompt], [seed] = call.prompts, call.clip.seed
         if seed == RANDOM_SEED:
             repeats[prompt] += 1
-            key = hashlib.sha256(f"{repeats[prompt]} {prompt}".encode()).hexdigest()[:16]
+            key = short_digest(f"{repeats[prompt]} {prompt}")
             if type(drawn.get(key)) is not int or not 0 <= drawn[key] < 2**64:
                 drawn[key] = draw_seed(seed)
             seed = drawn[key]

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from h3q import config
 from h3q.errors import H3QError, naming_errors
-from h3q.options import GuideFile, LoraFile, flag_of, options_of, reject_unknown
+from h3q.option_types import GuideFile, LoraFile
+from h3q.options import flag_of, options_of, reject_unknown
 from h3q.paths import user_path
 from h3q.prompt_files import read_prompt_file
 

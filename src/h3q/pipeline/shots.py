@@ -1,6 +1,5 @@
 """Making a piece from a shot list: every shot is checked, those that changed are made, and all are joined."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from h3q import spec
+from h3q.digests import short_digest
 from h3q.errors import H3QError, printable
 from h3q.pipeline import settings
 from h3q.pipeline.arguments import Piece
@@ -19,13 +19,14 @@ from h3q.pipeline.inputs import Inputs, load_inputs
 from h3q.pipeline.jobs import Claims, Job, Target
 from h3q.pipeline.joining import join_shots
 from h3q.pipeline.latents import Settings
+from h3q.pipeline.load_sources import EarlierShot, load_sources
 from h3q.pipeline.prepare import Prepared
 from h3q.pipeline.preview import check_preview
 from h3q.pipeline.record import read_clip_settings
 from h3q.pipeline.resume import restore
 from h3q.pipeline.run import accept, has_all_models, job_notes, make_jobs, planned, produce
 from h3q.pipeline.shot_folder import choose_seeds, folder_of, remove_unused_latents
-from h3q.pipeline.sources import EarlierShot, load_soundtrack, load_sources, notice_soundtrack_length, with_soundtrack
+from h3q.pipeline.soundtrack import load_soundtrack, notice_soundtrack_length, with_soundtrack
 from h3q.pipeline.stage import Events, StageRunner
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def _list_id(piece: Piece) -> str:
     place = piece.list_file.resolve()
     folder = piece.path.resolve().parent
     seen = os.path.relpath(place, folder) if place.drive == folder.drive else str(place)
-    return hashlib.sha256(os.fsencode(seen)).hexdigest()[:16]
+    return short_digest(os.fsencode(seen))
 
 
 def _claim_outputs(piece: Piece, claims: Claims) -> None:

@@ -20,14 +20,13 @@ from starlette.responses import FileResponse
 from h3q import __version__, spec
 from h3q.config import ClipConfig
 from h3q.errors import H3QError
-from h3q.media.clip_formats import FORMATS
 from h3q.media.resize import canvas_for
 from h3q.options import updated
 from h3q.serve import body, clips, replies
 from h3q.serve.admission import Admission
 from h3q.serve.guards import Access, GuardMiddleware
 from h3q.serve.job import FINISHED, UNFINISHED, Job, Status
-from h3q.serve.job_queue import JobQueue, Outlook
+from h3q.serve.job_queue import JobQueue, JobState
 from h3q.serve.openapi import request_body
 from h3q.serve.refusals import PathHider, Refusal
 from h3q.serve.runner import failure_of
@@ -73,7 +72,7 @@ class Routes:
     async def create_video(self, request: Request) -> replies.Video:
         """Check a request and queue it. Once this answers, the job outlasts a crash of the server."""
         job = await self._create(request)
-        return self._video(job, self._queue.outlooks())
+        return self._video(job, self._queue.states())
 
     async def create_video_and_wait(self, request: Request) -> Response:
         """Queue a request, wait, and return its first clip. If the client hangs up, the job is deleted."""
@@ -91,7 +90,7 @@ class Routes:
             response = _file_reply(job.id, self._store.find_file(job.id, "video"))
         response.headers["X-Request-Id"] = job.id
         response.headers["X-Model"] = MODEL_NAME
-        response.headers["X-Inference-Time-S"] = f"{sum(job.stage_seconds.values()):.3f}"
+        response.headers["X-Inference-Time-S"] = f"{job.seconds_taken:.3f}"
         return response
 
     def list_videos(
@@ -104,16 +103,16 @@ class Routes:
         """List jobs in order of arrival, by default the newest first."""
         statuses = status or [*UNFINISHED, *FINISHED]
         most = -1 if limit is None else limit + 1
-        outlooks = self._queue.outlooks()
+        states = self._queue.states()
         jobs = self._store.page(statuses, after or None, most, newest_first=order == "desc")
-        data = [self._video(job, outlooks) for job in jobs[:limit]]
+        data = [self._video(job, states) for job in jobs[:limit]]
         first_id, last_id = (data[0].id, data[-1].id) if data else (None, None)
         return replies.VideoList(data=data, first_id=first_id, last_id=last_id, has_more=len(jobs) > len(data))
 
     async def get_video(self, video_id: str) -> replies.Video:
         """Return a job. One that has failed is a 200 too."""
-        outlooks = self._queue.outlooks()  # first, since the job may end meanwhile
-        return self._video(self._store.get(video_id), outlooks)
+        states = self._queue.states()  # first, since the job may end meanwhile
+        return self._video(self._store.get(video_id), states)
 
     def get_content(
         self,
@@ -124,7 +123,7 @@ class Routes:
         if variant != "thumbnail":
             return _file_reply(video_id, self._store.find_file(video_id, variant))
         clip = self._store.find_file(video_id, "video")
-        if FORMATS[clip.suffix].video is None:
+        if not self._store.get(video_id).has_video:
             raise Refusal(404, f"the job {video_id} made only audio, so it has no thumbnail.")
         return Response(clips.thumbnail(clip), headers=_KEPT_BY_BROWSERS, media_type="image/webp")
 
@@ -149,7 +148,7 @@ class Routes:
         model = replies.Model(
             id=MODEL_NAME,
             created=self._started_at,
-            loras=list(self._admission.shelf.listing()),
+            loras=list(self._admission.lora_folder.listing()),
             size="{}x{}".format(*size),
             sizes={ratio: f"{width}x{height}" for ratio, (width, height) in sizes.items()},
             seconds=(defaults.video_frames or spec.DEFAULT_FRAMES) / spec.FPS,
@@ -170,10 +169,12 @@ class Routes:
                     job = await run_in_threadpool(self._admission.admit, fields, folder, is_form=is_form)
             return await run_in_threadpool(self._queue.add, job, folder)
 
-    def _video(self, job: Job, outlooks: dict[str, Outlook]) -> replies.Video:
-        outlook = outlooks.get(job.id) if job.status in UNFINISHED else None
-        outlook = outlook or Outlook(job, percent_done(job, None))
-        return replies.video_of(outlook, self._settings.keep_seconds, self._access.token(job.id))
+    def _video(self, job: Job, states: dict[str, JobState]) -> replies.Video:
+        if job.status in UNFINISHED and job.id in states:
+            state = states[job.id]
+        else:
+            state = JobState(job, percent_done(job, None))
+        return replies.video_of(state, self._settings.keep_seconds, self._access.token(job.id))
 
 
 def _file_reply(job_id: str, path: Path) -> Response:

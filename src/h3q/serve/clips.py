@@ -27,7 +27,7 @@ def kind_of(path: Path) -> str:
     return "video" if is_video(path) else "audio"
 
 
-def sound_seconds(path: Path) -> float:
+def audio_seconds(path: Path) -> float:
     """Return how long a reference's sound lasts, or 0 if it has none."""
     try:
         return read_audio(path).shape[1] / spec.SAMPLE_RATE

@@ -7,7 +7,8 @@ from typing import Any
 
 from h3q import spec
 from h3q.errors import H3QError
-from h3q.options import choice, number, reject_unknown, whole_number
+from h3q.option_types import choice, number, whole_number
+from h3q.options import reject_unknown
 from h3q.serve import clips
 from h3q.serve.intake import MediaIntake
 from h3q.serve.options import as_list, as_number
@@ -87,7 +88,7 @@ def _json_condition(item: Any, intake: MediaIntake) -> _Condition:
 
     name = intake.take(f"the {role} {kind}", item.get("uri"))
     path = intake.folder / name
-    if kind == "video_audio" and not clips.sound_seconds(path):
+    if kind == "video_audio" and not clips.audio_seconds(path):
         raise H3QError(f"{path} has no sound that can be decoded. Give one that has, or make its type video.")
     kind = kind.removesuffix("_audio")
     _skip_start(path, kind, item.get("start_time_seconds"))

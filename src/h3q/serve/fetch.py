@@ -31,9 +31,7 @@ def fetch(label: str, url: str, allowed_hosts: Sequence[str]) -> Iterator[bytes]
     try:
         for _ in range(1 + MAX_REDIRECTS):
             with closing(_connection(label, url, allowed_hosts)) as connection:
-                parts = urlsplit(url)
-                target = f"{parts.path or '/'}?{parts.query}" if parts.query else parts.path or "/"
-                connection.request("GET", quote(target, safe=string.punctuation), headers={"User-Agent": "h3q"})
+                connection.request("GET", _target_of(url), headers={"User-Agent": "h3q"})
                 with connection.getresponse() as response:
                     if response.status not in _REDIRECTS:
                         yield from _body(label, response, deadline)
@@ -54,14 +52,24 @@ def _connection(label: str, url: str, allowed_hosts: Sequence[str]) -> http.clie
     if parts.scheme not in _CONNECTIONS or host is None:
         raise H3QError(f"{label} leads to something other than a plain http(s) URL. Upload the file instead.")
     kind = _CONNECTIONS[parts.scheme]
-    name = host[0]
-    port = kind.default_port if host[1] is None else host[1]
+    name, port = host
+    if port is None:
+        port = kind.default_port
     if not {(name, None), (name, port)} & set(map(split_host, allowed_hosts)):
         raise H3QError(
             f"{label} leads to {parts.netloc[:80]}, which the server doesn't fetch from. "
             "Upload the file, or start the server with --allow-host."
         )
     return kind(name, port, timeout=_IDLE_SECONDS)
+
+
+def _target_of(url: str) -> str:
+    """Return a URL's path and query, as a request line holds them."""
+    parts = urlsplit(url)
+    target = parts.path or "/"
+    if parts.query:
+        target += f"?{parts.query}"
+    return quote(target, safe=string.punctuation)
 
 
 def _body(label: str, response: http.client.HTTPResponse, deadline: float) -> Iterator[bytes]:

@@ -48,7 +48,7 @@ class Access:
         if is_read and _PUBLIC.fullmatch(path):
             return
         _check_site(request)
-        if self._key is None or self._has_key(request, self._key):
+        if self._key is None or _has_key(request, self._key):
             return
         job_file = _JOB_FILE.fullmatch(path)
         if is_read and job_file and _same(request.query_params.get("token", ""), self.token(job_file[1]) or ""):
@@ -61,10 +61,10 @@ class Access:
         if self._key is None and not (host and is_loopback(host[0])):
             raise Refusal(403, "the Host is not this machine. Use localhost, or start the server with --api-key.")
 
-    @staticmethod
-    def _has_key(request: Request, key: str) -> bool:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and _same(given.strip(), key)
+
+def _has_key(request: Request, key: str) -> bool:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and _same(given.strip(), key)
 
 
 def _same(given: str, secret: str) -> bool:

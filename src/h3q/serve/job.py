@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from h3q.file_status import status_if_any
+from h3q.media.clip_formats import FORMATS
 from h3q.pipeline.latents import latents_path
-from h3q.serve.loras import LoraShelf
+from h3q.serve.loras import LoraFolder
 from h3q.serve.options import map_media
 
 Status = Literal["queued", "in_progress", "completed", "failed"]
@@ -46,6 +48,15 @@ class Job:
     stage_seconds: dict[str, float] = field(default_factory=dict)
     size: int = 0  # of its folder in bytes, once it has finished
 
+    @property
+    def seconds_taken(self) -> float:
+        """The time in the stages of its finished clips."""
+        return sum(self.stage_seconds.values())
+
+    @property
+    def has_video(self) -> bool:
+        return FORMATS[f".{self.output_format}"].video is not None
+
 
 @dataclass(frozen=True)
 class JobFolder:
@@ -68,10 +79,8 @@ class JobFolder:
 
     def preview_time(self) -> int | None:
         """Return when the preview was last replaced, if there is one."""
-        try:
-            return self.preview.stat().st_mtime_ns
-        except OSError:
-            return None
+        status = status_if_any(self.preview)
+        return status.modified_ns if status else None
 
     def clip(self, output_format: str, index: int) -> Path:
         """Return the path of one of the job's clips."""
@@ -81,11 +90,11 @@ class JobFolder:
         """Return what the client calls each input, by its path."""
         return {self.path / name: label for name, label in labels.items()}
 
-    def call_options(self, options: dict[str, Any], shelf: LoraShelf) -> dict[str, Any]:
+    def call_options(self, options: dict[str, Any], lora_folder: LoraFolder) -> dict[str, Any]:
         """Return stored options as the pipeline takes them."""
         located = map_media(options, lambda _, name: self.path / name)
         if "loras" in options:
-            located["loras"] = shelf.files(options["loras"])
+            located["loras"] = lora_folder.files(options["loras"])
         return located
 
     def results(self, job: Job) -> dict[str, Path]:
@@ -97,10 +106,13 @@ class JobFolder:
                 results[f"latents-{index}"] = latents_path(results[str(index)])
         return results
 
+    def leftovers(self, job: Job) -> set[Path]:
+        """Return all that the pipeline wrote but the results: saved steps, previews, and what a crash left."""
+        return set(self.outputs.glob("*")) - set(self.results(job).values())
+
     def tidy(self, job: Job) -> None:
-        """Remove all that the pipeline wrote but the results: saved steps, previews, and what a crash left."""
-        results = set(self.results(job).values())
-        for path in set(self.outputs.glob("*")) - results:
+        """Remove the leftovers."""
+        for path in self.leftovers(job):
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:

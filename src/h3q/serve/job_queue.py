@@ -10,7 +10,7 @@ from typing import NamedTuple
 from h3q.serve.job import UNFINISHED, Job, JobFolder
 from h3q.serve.refusals import Refusal
 from h3q.serve.store import JobStore, flush_inputs
-from h3q.serve.timing import ClipProgress, PaceBook, percent_done
+from h3q.serve.timing import ClipProgress, PaceHistory, percent_done
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Running:
     progress: ClipProgress = field(default_factory=ClipProgress)
 
 
-class Outlook(NamedTuple):
+class JobState(NamedTuple):
     """A job at one moment, with what only the running server knows about it."""
 
     job: Job
@@ -38,7 +38,7 @@ class JobQueue:
 
     def __init__(self, store: JobStore, limit: int) -> None:
         self.store = store
-        self.paces = PaceBook()
+        self.paces = PaceHistory()
         self.is_closed = False  # whether the worker has gone for good
         self._limit = limit
         self._changed = threading.Condition()
@@ -111,11 +111,11 @@ class JobQueue:
             self.store.remove_files(job.id)
         self.store.expire()
 
-    def outlooks(self) -> dict[str, Outlook]:
-        """Return the outlook of each unfinished job."""
+    def states(self) -> dict[str, JobState]:
+        """Return the state of each unfinished job."""
         running = self._running
         waiting = self._unfinished.copy()
-        outlooks = {}
+        states = {}
         seconds: float | None = 0.0
         if running and waiting.pop(running.job.id, None):
             progress = running.progress
@@ -124,9 +124,9 @@ class JobQueue:
                 progress = ClipProgress()
             seconds = progress.seconds_left(job, self.paces.expected(job))
             preview_time = self.store.folder(job.id).preview_time()
-            outlooks[job.id] = Outlook(job, percent_done(job, progress), 0, seconds, progress.stage, preview_time)
+            states[job.id] = JobState(job, percent_done(job, progress), 0, seconds, progress.stage, preview_time)
         for position, job in enumerate(waiting.values(), 1):
             own = self.paces.seconds_for(job)
             seconds = None if seconds is None or own is None else seconds + own
-            outlooks[job.id] = Outlook(job, percent_done(job, None), position, seconds)
-        return outlooks
+            states[job.id] = JobState(job, percent_done(job, None), position, seconds)
+        return states

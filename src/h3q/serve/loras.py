@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from h3q.errors import H3QError
-from h3q.options import LORAS, LoraFile, parse_loras, reject_unknown
+from h3q.option_types import LORAS, LoraFile, parse_loras
+from h3q.options import reject_unknown
 from h3q.serve.options import as_list, as_number
 from h3q.serve.settings import MAX_LORAS
 
 _SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 
-class LoraShelf:
+class LoraFolder:
     """Finds LoRAs by name. A name is only ever compared with the folder's listing, never opened."""
 
     def __init__(self, folder: Path | None, always: tuple[LoraFile, ...] = ()) -> None:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from h3q.errors import printable
 from h3q.pipeline.resume import announce_saved_latents
 
 _MOST_NOTICES = 50
@@ -20,7 +21,7 @@ class NoticeCollector(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         notices = self._by_thread.get(threading.get_ident(), self._by_thread.get(None))
         if notices is not None and record.levelno == logging.WARNING and len(notices) < _MOST_NOTICES:
-            notices.append(record.getMessage())
+            notices.append(printable(record.getMessage()))
 
     @contextmanager
     def collecting(self, *, other_threads: bool = False) -> Iterator[list[str]]:

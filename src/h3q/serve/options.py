@@ -5,7 +5,6 @@ itself. So a new option can't become a way to read or write the server's files.
 """
 
 import os
-import re
 import typing
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,7 +13,8 @@ from typing import Any
 
 from h3q import config
 from h3q.errors import H3QError
-from h3q.options import GuideFile, Option, options_of
+from h3q.option_types import GuideFile, split_guide
+from h3q.options import Option, options_of
 from h3q.serve.body import parse_json
 
 _OUTPUT_OPTIONS = ("crf", "keep_latents")  # the server makes the other choices about output files
@@ -48,10 +48,11 @@ def sort_options(*configs: Any) -> tuple[dict[str, Option], dict[str, Option], d
         hints = typing.get_type_hints(declaring)
         for name, declared in options_of(declaring).items():
             is_media = issubclass(declaring, _MEDIA_CONFIGS) or name in _MEDIA_ELSEWHERE
+            is_the_servers = declaring is config.OutputConfig and name not in _OUTPUT_OPTIONS
             if is_media and hints[name] in (_ONE_FILE, _FILES, _GUIDES):
                 media[name] = declared
                 shapes[name] = hints[name]
-            elif not may_hold_path(hints[name]) and (declaring is not config.OutputConfig or name in _OUTPUT_OPTIONS):
+            elif not (is_the_servers or may_hold_path(hints[name])):
                 plain[name] = declared
     return plain, media, shapes
 
@@ -120,8 +121,7 @@ def _guides(name: str, value: Any) -> list[list[Any]]:
         return [[as_number(frame), source] for frame, sources in value.items() for source in as_list(name, sources)]
     guides = []
     for item in as_list(name, value):
-        match = re.fullmatch(r"([-+]?[0-9]{1,9}):(.+)", item, re.DOTALL) if isinstance(item, str) else None
-        pair = list(match.groups()) if match else item
+        pair = split_guide(item)
         if not isinstance(pair, list) or len(pair) != 2:
             raise H3QError(f'a guide needs a frame and a file. Give [[48, "URI"]], or upload a file as {name}[48].')
         guides.append([as_number(pair[0]), pair[1]])

@@ -12,11 +12,12 @@ from typing import Any
 from h3q import config
 from h3q.errors import H3QError
 from h3q.media.clip_formats import FORMATS, PNG_SEQUENCE
-from h3q.options import choice, option_names, reject_unknown, updated, whole_number
+from h3q.option_types import choice, whole_number
+from h3q.options import option_names, reject_unknown, updated
 from h3q.sampling.noise import CONDITION_TIMESTEP
 from h3q.serve import conditions, target
 from h3q.serve.intake import MediaIntake
-from h3q.serve.loras import LoraShelf
+from h3q.serve.loras import LoraFolder
 from h3q.serve.options import MEDIA, PLAIN, as_number, map_media, media_value, plain_value, structured
 from h3q.serve.settings import MAX_CLIPS, MODEL_NAME
 from h3q.spec import FPS
@@ -53,7 +54,7 @@ _LONGEST_NAME = 200
 
 
 @dataclass(frozen=True)
-class Order:
+class VideoRequest:
     """What a client asks for, before the pipeline has checked it."""
 
     prompt: Any  # None if it is to come from a clip
@@ -65,9 +66,9 @@ class Order:
     steps_may_count_sigmas: bool  # SGLang's num_inference_steps is one more than the forwards
 
 
-def read_order(
-    body: dict[str, Any], intake: MediaIntake, shelf: LoraShelf, defaults: Mapping[str, Any], *, is_form: bool
-) -> Order:
+def read_request(
+    body: dict[str, Any], intake: MediaIntake, lora_folder: LoraFolder, defaults: Mapping[str, Any], *, is_form: bool
+) -> VideoRequest:
     """Check a request's fields, and take in its media. ``defaults`` are the server's own options."""
     given = _unwrapped(body)
     _check_names(given)
@@ -88,14 +89,14 @@ def read_order(
     if "quality" in fields:
         options.setdefault("cache", QUALITY_CACHES[choice(*QUALITY_CACHES).check("quality", fields["quality"])])
     if "loras" in fields:
-        options["loras"] = shelf.read_field(fields["loras"])
+        options["loras"] = lora_folder.read_field(fields["loras"])
 
     sources = {name: media_value(name, fields[name]) for name in MEDIA if name in fields}
     options |= map_media(sources, intake.take)
     conditions.add_conditions_(options, fields, intake)
     target.add_target_(options, fields, intake.folder, updated(config.ClipConfig(), defaults), is_form=is_form)
     quality = "high" if options.get("cache", defaults.get("cache")) else "lossless"
-    return Order(prompt, options, count, output_format, model, quality, "num_inference_steps" in given)
+    return VideoRequest(prompt, options, count, output_format, model, quality, "num_inference_steps" in given)
 
 
 def _unwrapped(body: dict[str, Any]) -> dict[str, Any]:

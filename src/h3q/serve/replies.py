@@ -11,7 +11,7 @@ from starlette.responses import Response
 from h3q import spec
 from h3q.serve.intake import JOB_SCHEME
 from h3q.serve.job import Job, Status
-from h3q.serve.job_queue import Outlook
+from h3q.serve.job_queue import JobState
 from h3q.serve.options import map_media
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}}
@@ -96,15 +96,15 @@ class ModelList(BaseModel):
     data: list[Model]
 
 
-def video_of(outlook: Outlook, keep_seconds: float, token: str | None) -> Video:
+def video_of(state: JobState, keep_seconds: float, token: str | None) -> Video:
     """Return a job as clients see it. ``token`` lets its URLs through without the key."""
-    job = outlook.job
+    job = state.job
     query = {"token": token} if token else {}
     return Video(
         id=job.id,
         model=job.model,
         status=job.status,
-        progress=outlook.progress,
+        progress=state.progress,
         created_at=int(job.created_at),
         completed_at=None if job.finished_at is None else int(job.finished_at),
         expires_at=None if job.finished_at is None else int(job.finished_at + keep_seconds),
@@ -113,18 +113,18 @@ def video_of(outlook: Outlook, keep_seconds: float, token: str | None) -> Video:
         quality=job.quality,
         prompt=job.prompt,
         error=VideoError(**job.error) if job.error else None,
-        phase=outlook.stage,
-        queue_position=outlook.position,
-        eta_seconds=None if outlook.seconds_left is None else round(max(0, outlook.seconds_left), 1),
+        phase=state.stage,
+        queue_position=state.position,
+        eta_seconds=None if state.seconds_left is None else round(max(0, state.seconds_left), 1),
         completed_steps=job.clips_done * job.steps + job.steps_done,
         total_steps=len(job.seeds) * job.steps,
         seeds=job.seeds,
         notes=job.notes,
         options=_repeating_options(job),
         url=_url(job, "content", query) if job.status == "completed" else None,
-        preview_url=_url(job, "preview", query | {"at": str(outlook.preview_time)}) if outlook.preview_time else None,
+        preview_url=_url(job, "preview", query | {"at": str(state.preview_time)}) if state.preview_time else None,
         file_name=f"{job.id}.{job.output_format}",
-        inference_time_s=sum(job.stage_seconds.values()) if job.status == "completed" else None,
+        inference_time_s=job.seconds_taken if job.status == "completed" else None,
         stage_durations=job.stage_seconds,
     )
 

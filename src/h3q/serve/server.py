@@ -27,7 +27,7 @@ from h3q.runtime.background import LIBRARY_LOCK
 from h3q.serve.admission import Admission
 from h3q.serve.app import create_app
 from h3q.serve.job_queue import JobQueue
-from h3q.serve.loras import LoraShelf
+from h3q.serve.loras import LoraFolder
 from h3q.serve.notices import NoticeCollector
 from h3q.serve.refusals import PathHider
 from h3q.serve.runner import Runner, SharedRunner
@@ -54,8 +54,8 @@ class OpenServer(NamedTuple):
 
 def serve(settings: ServerSettings, options: Mapping[str, Any], *, parallel: bool = False) -> None:
     """Serve until the process is stopped. ``options`` are ``Pipeline``'s, and the defaults for a clip."""
-    for defaults in (ClipConfig(), SamplingConfig()):
-        updated(defaults, options)  # refuses a bad value now, rather than at every request
+    for declaring in (ClipConfig, SamplingConfig):
+        updated(declaring(), options)  # refuses a bad default now, rather than at every request
     options = {name: _absolute(name, value) for name, value in options.items()}
     fixed = {name: value for name, value in options.items() if name not in CLIP_DEFAULTS}
     pipeline = Pipeline(**fixed, parallel=parallel, progress=False)
@@ -83,18 +83,20 @@ def open_server(
     prepare: Callable[[], None] = lambda: None,
 ) -> Iterator[OpenServer]:
     """Take the data folder and the port, call ``prepare``, and answer requests."""
-    shelf = LoraShelf(settings.lora_dir and settings.lora_dir.absolute(), updated(AdapterConfig(), options).loras)
-    hider = PathHider(_known_paths(settings, options))
+    own_loras = updated(AdapterConfig(), options).loras
+    lora_folder = LoraFolder(settings.lora_dir.absolute() if settings.lora_dir else None, own_loras)
+    values = [*vars(settings).values(), *options.values(), *(lora.path for lora in own_loras), cache_folder()]
+    hider = PathHider(value for value in values if isinstance(value, Path))
     notices = NoticeCollector()
     with closing(JobStore(settings)) as store, closing(_bound_socket(settings)) as listener, notices.installed():
         prepare()
         queue = JobQueue(store, settings.max_queue)
-        app = create_app(queue, Admission(pipeline, settings, options, store, shelf, hider, notices))
+        app = create_app(queue, Admission(pipeline, settings, options, store, lora_folder, hider, notices))
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         with _answering(app, listener) as thread:
             try:
-                yield OpenServer(url, Worker(queue, runner, shelf, hider, notices, console), thread.is_alive)
+                yield OpenServer(url, Worker(queue, runner, lora_folder, hider, notices, console), thread.is_alive)
             finally:
                 queue.is_closed = True
 
@@ -124,12 +126,6 @@ def _absolute(name: str, value: Any) -> Any:
     if isinstance(value, Path) or (name == "model" and value and user_path(value).exists()):
         return user_path(value).absolute()
     return value
-
-
-def _known_paths(settings: ServerSettings, options: Mapping[str, Any]) -> list[Path]:
-    values = [*vars(settings).values(), *options.values(), cache_folder()]
-    values += [lora.path for lora in updated(AdapterConfig(), options).loras]
-    return [value for value in values if isinstance(value, Path)]
 
 
 def _check_models(pipeline: Pipeline) -> None:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from h3q.arithmetic import GIB
 from h3q.errors import H3QError
-from h3q.options import number, whole_number
+from h3q.option_types import number, whole_number
 
 MODEL_NAME = "MiniMaxAI/MiniMax-H3"
 MAX_CLIPS = 10  # of one job

@@ -12,7 +12,7 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -34,6 +34,7 @@ CREATE INDEX IF NOT EXISTS by_age ON jobs (finished_at, size, id);
 CREATE INDEX IF NOT EXISTS by_status ON jobs (status, id);
 PRAGMA user_version = {_VERSION};
 """
+_STAMP_DIGITS = 14
 _OWN_FOLDER = re.compile(r"(video|incoming)_[0-9a-f]{26}")
 _UNEXPIRED = "(finished_at IS NULL OR finished_at > ?)"
 
@@ -52,7 +53,10 @@ class JobStore:
             self._writer, self._reader = self._open_database(resources)
             self._resources = resources.pop_all()
         ids = {job_id for (job_id,) in self._select("SELECT id FROM jobs")}
-        self._last_stamp = max((int(job_id[6:20], 16) for job_id in ids), default=0)
+        self._last_stamp = max(map(_stamp_of, ids), default=0)
+        self._remove_unowned_folders(ids)
+
+    def _remove_unowned_folders(self, ids: Collection[str]) -> None:
         for path in self._root.iterdir():
             if _OWN_FOLDER.fullmatch(path.name) and path.name not in ids:
                 shutil.rmtree(path, ignore_errors=True)
@@ -96,7 +100,7 @@ class JobStore:
         """Store a job whose inputs have been flushed, and return it with its id. Ids sort in order of arrival."""
         with self._write_lock:
             self._last_stamp = max(self._last_stamp + 1, time.time_ns() // 1000)
-            job = replace(job, id=f"video_{self._last_stamp:014x}{secrets.token_hex(6)}", created_at=time.time())
+            job = replace(job, id=_new_id(self._last_stamp), created_at=time.time())
         incoming.path.rename(self.folder(job.id).path)
         try:
             _flush_folder(self._root)
@@ -183,6 +187,15 @@ class JobStore:
                 self._writer.execute(statement, values)
             except sqlite3.OperationalError as error:
                 raise Refusal(507, f"the server can't write its jobs: {error}. Free some space on its disk.") from None
+
+
+def _new_id(stamp: int) -> str:
+    """Return an id that sorts by a time in microseconds, and can't be guessed from it."""
+    return f"video_{stamp:0{_STAMP_DIGITS}x}{secrets.token_hex(6)}"
+
+
+def _stamp_of(job_id: str) -> int:
+    return int(job_id.removeprefix("video_")[:_STAMP_DIGITS], 16)
 
 
 def _row(job: Job) -> tuple[object, ...]:

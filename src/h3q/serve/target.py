@@ -12,8 +12,9 @@ from h3q.errors import H3QError
 from h3q.media.image import load_image
 from h3q.media.limits import MAX_SECONDS
 from h3q.media.resize import Size, canvas_for
-from h3q.options import number, reject_unknown, whole_number
-from h3q.serve.clips import sound_seconds
+from h3q.option_types import number, whole_number
+from h3q.options import reject_unknown
+from h3q.serve.clips import audio_seconds
 from h3q.serve.options import as_number, plain_value, structured
 
 log = logging.getLogger(__name__)
@@ -125,5 +126,5 @@ def _default_frames(options: dict[str, Any], folder: Path, *, is_form: bool) -> 
     clips = [*options.get("ref_videos", ()), *options.get("ref_audios", ())]
     if is_form:
         return None if clips or options.get("ref_images") else _FORM_DEFAULT_FRAMES
-    lengths = [seconds for seconds in (sound_seconds(folder / name) for name in clips) if seconds]
+    lengths = [seconds for seconds in (audio_seconds(folder / name) for name in clips) if seconds]
     return _frames_in(min(lengths[0], MAX_SECONDS)) if len(lengths) == 1 else None

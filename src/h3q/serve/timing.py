@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from h3q.media.clip_formats import FORMATS
 from h3q.pipeline.events import Event, Progress, StageDone, StageStarted
 from h3q.pipeline.plan import DECODING, DENOISING, UPSCALING
 from h3q.serve.job import Job
@@ -142,7 +141,7 @@ def percent_done(job: Job, progress: ClipProgress | None) -> int:
     return min(99, int(round(100 * (job.clips_done + clip) / len(job.seeds), 6)))
 
 
-class PaceBook:
+class PaceHistory:
     """Remembers how long clips took. A new kind of clip is scaled from the latest one."""
 
     def __init__(self) -> None:
@@ -203,4 +202,4 @@ def _step_work(tokens: int) -> float:
 
 
 def _decoded_pixels(job: Job) -> int:
-    return job.width * job.height * job.frames if FORMATS[f".{job.output_format}"].video else 0
+    return job.width * job.height * job.frames if job.has_video else 0

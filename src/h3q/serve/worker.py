@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from h3q.console import ConsoleReporter
-from h3q.errors import H3QError, printable
+from h3q.errors import H3QError
 from h3q.pipeline.events import Event, Finished, Planned, StepDone
 from h3q.serve.job import Job
 from h3q.serve.job_queue import JobQueue, Running
-from h3q.serve.loras import LoraShelf
+from h3q.serve.loras import LoraFolder
 from h3q.serve.notices import NoticeCollector
 from h3q.serve.refusals import PathHider
 from h3q.serve.runner import ClipCall, Failure, Runner, failure_of
@@ -27,7 +27,7 @@ class Worker:
 
     queue: JobQueue
     runner: Runner
-    shelf: LoraShelf
+    lora_folder: LoraFolder
     hider: PathHider
     notices: NoticeCollector
     console: ConsoleReporter
@@ -54,7 +54,7 @@ class Worker:
 
         job = running.job
         labels = self.queue.store.folder(job.id).labels(job.labels)
-        notes = [*job.notes, *(self.hider.hide(printable(notice), labels) for notice in notices)]
+        notes = [*job.notes, *(self.hider.hide(notice, labels) for notice in notices)]
         job = replace(job, status="completed", notes=list(dict.fromkeys(notes)))
         if running.cancel.is_set():
             self.console.say(f"{job.id} is deleted")
@@ -63,7 +63,7 @@ class Worker:
             job = replace(job, status="failed", error=error)
             self.console.say(f"{job.id} failed: {failure}")
         else:
-            self.console.say(f"{job.id} is completed, in {sum(job.stage_seconds.values()):.1f} s")
+            self.console.say(f"{job.id} is completed, in {job.seconds_taken:.1f} s")
         self.queue.finish(job)
         if failure:
             self.runner.recover()
@@ -83,7 +83,7 @@ class Worker:
         folder = self.queue.store.folder(running.job.id)
         while running.job.clips_done < len(running.job.seeds) and not running.cancel.is_set():
             job = running.job
-            has_saved_work = bool(set(folder.outputs.glob("*")) - set(folder.results(job).values()))
+            has_saved_work = bool(folder.leftovers(job))
             failure, was_planned = self._make_clip(running)
             if failure and has_saved_work and not was_planned:
                 note = "the job started again, since its saved steps didn't fit the restarted server"
@@ -100,7 +100,7 @@ class Worker:
         job = running.job
         folder = self.queue.store.folder(job.id)
         try:
-            options = folder.call_options(job.options, self.shelf)
+            options = folder.call_options(job.options, self.lora_folder)
         except H3QError as error:
             return failure_of(error), False
         # The latents are kept until the clip is recorded, so that no moment is without one or the other.

@@ -12,7 +12,8 @@ from h3q import config
 from h3q.checkpoint.architecture import Architecture
 from h3q.checkpoint.recipe import Recipe
 from h3q.checkpoint.source import Checkpoint
-from h3q.options import LoraFile, named_files, options_of, parse_loras, updated
+from h3q.option_types import LoraFile, parse_loras
+from h3q.options import named_files, options_of, updated
 from h3q.pipeline.call import Call
 from h3q.pipeline.request import make_request
 from h3q.pipeline.timeline import choose_frames
