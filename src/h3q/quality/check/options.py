@@ -9,7 +9,9 @@ DEFAULT_PROMPT = (
 )
 
 CHECK_OPTIONS = (
-    *option_names(config.ModelConfig, config.AdapterConfig, config.MemoryConfig),
+    *(name for name in option_names(config.ModelConfig, config.MemoryConfig) if name != "upscaler"),
+    "loras",
+    "unpruned",
     "width",
     "height",
     "seconds",
