@@ -25,6 +25,7 @@ def test_the_recipes_run(cli, trained, tmp_path, monkeypatch):
     (tmp_path / "h3-demo").mkdir()
     (tmp_path / "h3-demo" / "model").symlink_to(trained)
     page = (ROOT / "docs" / "recipes.md").read_text()
+    page = re.sub(r"(-W|-H|width =|height =) 96", r"\1 32", page)  # ``meaning/`` judges such clips at their own size
     shutil.copy(ROOT / "docs" / "recipes" / "mask.png", tmp_path)
     (tmp_path / "shots.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     for command in map(shlex.split, re.findall(r"^h3q (.*)", page, re.MULTILINE)):
