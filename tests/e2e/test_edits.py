@@ -8,7 +8,7 @@ from PIL import Image
 import h3q
 from h3q.option_types import INTERVALS
 from h3q.pipeline import denoise
-from support.clips import frames_of, moving_bar, samples_of, write_clip
+from support.clips import audio_packets, frames_of, moving_bar, samples_of, write_clip
 from support.media_files import tone, write_audio
 from support.runs import count_calls, same_latents, stop_after
 
@@ -88,6 +88,19 @@ def test_a_mask_keeps_the_rest_and_all_the_sound(pipeline, folder, source_latent
     assert is_kept[..., :2].all()
     assert not is_kept[..., 2:].any()
     assert np.array_equal(samples_of(clip.path)[0], tone(30 / 24, 440))
+
+
+def test_only_sound_that_is_kept_whole_is_copied(pipeline, folder, tmp_path):
+    clip = write_clip(tmp_path / "in.mkv", 7)
+
+    def is_copied(**options):
+        masked = {"init_video": clip, "mask": folder / "right.png", "steps": 1, "force": True}
+        return audio_packets(pipeline.generate("A fox.", tmp_path / "a.mkv", **masked | options).path) == packets
+
+    packets = audio_packets(clip)
+    assert is_copied()
+    assert not is_copied(video_frames=5)
+    assert not is_copied(audio_mask="0:0.1")
 
 
 def test_an_audio_mask_keeps_every_pixel_and_the_rest_of_the_sound(pipeline, folder, tmp_path):

@@ -13,7 +13,7 @@ from h3q.models.dit.transformer import Transformer
 from h3q.models.upscaler import upscale_latents
 from h3q.pipeline import upscale as stage
 from h3q.sampling.latents import audio_to_rows, video_to_rows
-from support.clips import frames_of, samples_of, write_clip
+from support.clips import audio_packets, frames_of, samples_of, write_clip
 from support.media_files import write_video
 from support.runs import SMALL, count_calls, same_latents, steps_and_clip, stop_after, write_lora
 
@@ -89,7 +89,7 @@ def test_a_video_keeps_its_shape_length_and_sound(pipeline, tmp_path):
         pipeline.upscale(clip, tmp_path / "b.mkv")
     large = pipeline.upscale(clip, tmp_path / "b.mkv", "A bar.", steps=1)
     assert frames_of(large.path).shape == (7, 96, 160, 3)
-    assert np.array_equal(samples_of(large.path)[0], samples_of(clip)[0][: round(7 / 24 * 32000)])
+    assert audio_packets(large.path) == audio_packets(clip)
     with pytest.raises(h3q.H3QError, match="is from `h3q upscale`"):
         pipeline.generate(None, tmp_path / "c.mkv", from_clip=large.path)
 

@@ -32,3 +32,9 @@ def samples_of(path):
         resampler = av.AudioResampler("s16p", rate=rate)
         pieces = [piece.to_ndarray()[0] for frame in clip.decode(audio=0) for piece in resampler.resample(frame)]
     return np.concatenate(pieces), rate
+
+
+def audio_packets(path):
+    """Return the time and the bytes of each of a file's audio packets."""
+    with av.open(str(path)) as clip:
+        return [(float(each.pts * each.time_base), bytes(each)) for each in clip.demux(audio=0) if each.size]

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from h3q.errors import H3QError
+from h3q.media.audio_copy import copy_audio
 from h3q.media.container import Timeline, decoded_frames, main_track, opened, packets_of, video_tracks
 from h3q.media.limits import MAX_SECONDS, SLACK_SECONDS, check_length
 from h3q.media.notices import Notices
@@ -60,6 +61,8 @@ def load_track(path: Path, seconds: float, rate: int | None) -> Track:
         if track is None:
             raise H3QError(f"{path} has sound in a format that FFmpeg can't decode. Export it as WAV or AAC.")
         segments = _segments(list(_timed_frames(track, None, seconds, notices)))
+        if rate is None:
+            _notice_surround(segments, notices)
         origin = segments[0].start if segments else 0.0
         video_start = _video_start(path)
         if video_start is not None and origin - video_start > _JITTER_SECONDS:
@@ -67,19 +70,37 @@ def load_track(path: Path, seconds: float, rate: int | None) -> Track:
         return _join(segments, origin, seconds, rate, notices)
 
 
-def load_video_track(start: float, seconds: float, notices: Notices, rate: int | None = SAMPLE_RATE) -> Track | None:
-    """Return the audio that plays during a video that begins at ``start``, or None if there is none."""
+def load_video_track(
+    start: float, seconds: float, notices: Notices, rate: int | None = SAMPLE_RATE, copy_into: str | None = None
+) -> Track | None:
+    """Return the audio that plays during a video that begins at ``start``, or None if there is none.
+
+    If ``copy_into`` names a container that can hold its packets, the track has a copy of those too.
+    """
     with opened(notices.path) as container:
         track = main_track(container.streams.audio, notices)
         if track is None:
             if container.streams.audio:
                 notices.warn("has sound in a format that FFmpeg can't decode, so it is used without sound")
             return None
-        audio = _join(_segments(list(_timed_frames(track, start, seconds, notices))), start, seconds, rate, notices)
+        segments = _segments(list(_timed_frames(track, start, seconds, notices)))
+        audio = _join(segments, start, seconds, rate, notices)
     if audio.seconds > seconds + SLACK_SECONDS:
         notices.warn("has sound after its last frame, which is cut")
     samples = audio.samples[:, : round(seconds * audio.rate)]
-    return Track(samples, audio.rate) if samples.numel() else None
+    if not samples.numel():
+        return None
+    copy = None
+    if copy_into and len(segments) == 1:  # containers and players differ on gaps, overlaps and changes of format
+        copy = copy_audio(notices.path, start, samples.shape[1] / audio.rate, copy_into)
+    if rate is None and not copy:
+        _notice_surround(segments, notices)
+    return Track(samples, audio.rate, copy)
+
+
+def _notice_surround(segments: list[_Segment], notices: Notices) -> None:
+    if segments and segments[0].frames[0].layout.nb_channels > 2:
+        notices.warn("has surround sound, which is mixed down to stereo")
 
 
 def _video_start(path: Path) -> float | None:
@@ -137,8 +158,6 @@ def _join(segments: list[_Segment], origin: float, seconds: float, rate: int | N
     if rate is None:
         own_rate = segments[0].frames[0].sample_rate if segments else SAMPLE_RATE
         rate = own_rate if own_rate in _WRITABLE_RATES else _USUAL_RATE
-        if segments and segments[0].frames[0].layout.nb_channels > 2:
-            notices.warn("has surround sound, which is mixed down to stereo")
     pieces = [torch.zeros(2, 0)]
     length = 0
     for segment in segments:

@@ -64,11 +64,14 @@ class Footage:
                     break
         self._check_unchanged()
 
-    def load_track(self) -> Track | None:
-        """Return the sound that plays during the frames, at its own sample rate, or None if there is none."""
+    def load_track(self, copy_into: str | None = None) -> Track | None:
+        """Return the sound that plays during the frames, at its own sample rate, or None if there is none.
+
+        ``copy_into`` is the container of an output that keeps all of it.
+        """
         if self._is_animation:
             return None
-        return load_video_track(self._start, self.frames / FPS, self._notices, rate=None)
+        return load_video_track(self._start, self.frames / FPS, self._notices, rate=None, copy_into=copy_into)
 
     def _timed_frames(self) -> Generator[TimedFrame, None, None]:
         return animation_frames(self._notices) if self._is_animation else video_frames(self._notices)

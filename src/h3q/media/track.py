@@ -21,6 +21,7 @@ class Track(NamedTuple):
 
     samples: Tensor  # [2, samples]
     rate: int = SAMPLE_RATE
+    copy: bytes | None = None  # the same sound as its file encodes it, for the output; see ``audio_copy``
 
     @property
     def seconds(self) -> float:

@@ -1,4 +1,4 @@
-"""Writing a clip's frames at 24 fps and its stereo audio into one file."""
+"""Writing a clip's frames at 24 fps and its audio into one file."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +14,7 @@ from av.video.reformatter import ColorRange, Colorspace
 from torch import Tensor
 
 from h3q.errors import H3QError
+from h3q.media.audio_copy import add_copied_audio
 from h3q.media.clip_formats import MP4, WAV, AudioCodec, ClipFormat, VideoCodec
 from h3q.media.container import opened
 from h3q.media.track import Track
@@ -36,7 +37,7 @@ def writing_video(
     assert codec is not None
     with _open(path, clip_format, comment) as container:
         video = _add_video_stream(container, codec, width, height)
-        encode_audio = (lambda: None) if audio is None else _add_audio(container, clip_format.audio, audio)
+        encode_audio = _add_any_audio(container, clip_format.audio, audio)
         frame_numbers = count()
 
         def encode(chunk: Tensor) -> None:
@@ -139,6 +140,13 @@ def _add_video_stream(container: Any, codec: VideoCodec, width: int, height: int
     context.colorspace = context.color_primaries = context.color_trc = _BT709
     context.color_range = ColorRange.MPEG
     return stream
+
+
+def _add_any_audio(container: Any, codec: AudioCodec, audio: Track | None) -> Callable[[], None]:
+    """Add a video's audio, if it has any, and return a function that writes it: its own packets if it has those."""
+    if audio is None:
+        return lambda: None
+    return add_copied_audio(container, audio.copy) if audio.copy else _add_audio(container, codec, audio)
 
 
 def _add_audio(container: Any, codec: AudioCodec, audio: Track) -> Callable[[], None]:

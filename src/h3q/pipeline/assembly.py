@@ -75,7 +75,8 @@ class Assembly:
         original = self.track.during(track_frame, track_frame + len(frames)) if self.track else None
         if decoded is None:
             assert original is not None
-            return original
+            assert self.track is not None
+            return original._replace(copy=self.track.copy) if frames == self.written else original
 
         first_decoded_frame = self.span.audio.start * spec.FPS / spec.AUDIO_LATENTS_PER_SECOND
         start = frames.start - first_decoded_frame

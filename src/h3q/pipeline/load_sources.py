@@ -36,8 +36,13 @@ class EarlierShot(NamedTuple):
     span: Span
 
 
-def load_sources(clip: ClipConfig, edit: EditConfig, earlier_shot: EarlierShot | None = None) -> Sources:
-    """Read what the options name, and lay out the clip's timeline."""
+def load_sources(
+    clip: ClipConfig, edit: EditConfig, earlier_shot: EarlierShot | None = None, *, container: str | None = None
+) -> Sources:
+    """Read what the options name, and lay out the clip's timeline.
+
+    If the output's ``container`` is given, sound that is kept whole is copied into that as it is encoded.
+    """
     control = Footage(Notices(edit.control_video)) if edit.control_video else None
     if earlier_shot:
         sources = _continuing(clip, edit, earlier_shot, "the shot before")
@@ -47,7 +52,8 @@ def load_sources(clip: ClipConfig, edit: EditConfig, earlier_shot: EarlierShot |
             clip = replace(clip, video_frames=_window_to_reach(control.frames, lead, edit))
         sources = _continuing(clip, edit, lead, str(edit.continue_from))
     elif edit.init_video:
-        sources = _changing(clip, edit, open_source(edit.init_video))
+        keeps_sound = edit.mask and not (edit.audio_mask or edit.soundtrack)
+        sources = _changing(clip, edit, open_source(edit.init_video), container if keeps_sound else None)
     else:
         if control and not (clip.seconds or clip.video_frames):
             clip = replace(clip, video_frames=min(control.frames, spec.MAX_FRAMES))
@@ -161,18 +167,21 @@ def _end_of_sound(track: Track, frames: int, overlap: int) -> float:
     return (track.seconds if stops_early else seconds) - _AUDIO_PADDING_SECONDS
 
 
-def _changing(clip: ClipConfig, edit: EditConfig, init: Source) -> Sources:
+def _changing(clip: ClipConfig, edit: EditConfig, init: Source, copy_into: str | None) -> Sources:
     """Lay out a clip that starts from another. It is made on H3's grid, and then cut to the other's length."""
     if isinstance(init, Footage):
         canvas = choose_canvas(clip.width, clip.height, init.size) if clip.width or clip.height else _own_canvas(init)
         _notice_fitting(init, canvas)
     else:
         canvas = _check_canvas(clip, init, "--init-video's latents keep their size")
-    return starting_from(clip, edit, init, canvas)
+    return starting_from(clip, edit, init, canvas, copy_into)
 
 
-def starting_from(clip: ClipConfig, edit: EditConfig, init: Source, canvas: Size) -> Sources:
-    """Lay out a clip with the length and sound of another on a canvas, with any masks."""
+def starting_from(clip: ClipConfig, edit: EditConfig, init: Source, canvas: Size, copy_into: str | None) -> Sources:
+    """Lay out a clip with the length and sound of another on a canvas, with any masks.
+
+    ``copy_into`` is the output's container, if the sound is kept as it is.
+    """
     own_frames = init.frames if isinstance(init, Footage) else len(init.shown_frames)
     if own_frames == 1:
         raise H3QError(f"{init.path} is a still image, not a video. To start a clip from it, give it as --init-img.")
@@ -190,7 +199,8 @@ def starting_from(clip: ClipConfig, edit: EditConfig, init: Source, canvas: Size
     assembly = Assembly(Span(0, frames), written)
     if isinstance(init, Footage):
         keeps_every_frame = edit.has_mask and not edit.mask
-        assembly = replace(assembly, footage=init if keeps_every_frame else None, track=init.load_track() or silence())
+        track = init.load_track(copy_into if len(written) == own_frames else None) or silence()
+        assembly = replace(assembly, footage=init if keeps_every_frame else None, track=track)
     sources = Sources(choose_windows(clip, edit, frames, continues=False), assembly, canvas, init=init)
     if not edit.has_mask:
         return sources

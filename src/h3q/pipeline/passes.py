@@ -26,9 +26,10 @@ def load_passes(call: Call) -> list[Inputs]:
     """Read a call's media for each of its passes."""
     if call.image:
         return [Inputs(call, load_image_media(call.image), Sources(Timeline(), Assembly.of_latents(Span(0, 1))))]
+    container = call.clip_format.container
     if call.upscaling:
-        return [load_inputs(call, _load_clip_to_upscale(call.edit, call.upscaling))]
-    inputs = load_inputs(call, load_sources(call.clip, call.edit))
+        return [load_inputs(call, _load_clip_to_upscale(call.edit, call.upscaling, container))]
+    inputs = load_inputs(call, load_sources(call.clip, call.edit, container=container))
     if not call.edit.upscale:
         return [inputs]
 
@@ -60,14 +61,14 @@ def _refining_pass(first: Inputs, regenerate: tuple[LoraFile, ...]) -> Inputs:
     return load_inputs(refining, _upscaled(same_timeline, first.media.canvas, first.media.canvas, options))
 
 
-def _load_clip_to_upscale(edit: EditConfig, options: UpscaleConfig) -> Sources:
+def _load_clip_to_upscale(edit: EditConfig, options: UpscaleConfig, container: str) -> Sources:
     """Read ``init_video``, and lay out a larger clip with the same length and sound."""
     assert edit.init_video is not None
     init = open_source(edit.init_video)
     size = init.size if isinstance(init, Footage) else init.canvas
     # Only the VAE and the upscaler see it at this size, and they need whole latents but not whole tokens.
     width, height = (max(spec.GRID, round_up(round(side), spec.PIXELS_PER_LATENT)) for side in size)
-    sources = starting_from(ClipConfig(), edit, init, (width, height))
+    sources = starting_from(ClipConfig(), edit, init, (width, height), container)
     sources = _upscaled(sources, size, (width, height), options)
     assert sources.canvas is not None
     remedy = "; give only one of -W and -H to keep its shape" if options.width and options.height else ""
