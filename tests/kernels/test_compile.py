@@ -21,7 +21,8 @@ from h3q.kernels.gguf_blocks import BLOCK_VALUES, GgufBlocks, unpack_gguf
 from h3q.kernels.matmul import matmul
 from h3q.kernels.requantize import to_rotated_int8
 from h3q.kernels.rope import NormRope, Rotary, norm_rope_
-from h3q.kernels.routing import UNIT
+from h3q.kernels.routing import UNIT, Segment, sol_pattern
+from h3q.kernels.sparse import sparse_attention_kernel, sparse_launcher_of
 from h3q.kernels.tiles import consecutive_tiles
 from h3q.kernels.unpack import Packed, unpack
 from h3q.loading.dit_loader import DitLoader
@@ -97,6 +98,7 @@ def launch_each_kernel():
     exact_attention.attend(*qkv)
     for kind in ("int8", "sol", "sol-int8"):
         h3q.attention(*qkv, kind=kind)
+    sparse_attention_kernel(*qkv, qkv[0], sol_pattern([Segment(range(200))], 1, CPU), "plain", int8=False)
     packed = Packed(torch.empty(4, 512, dtype=torch.uint8), torch.empty(16), torch.empty(4, 64), 16, 1024)
     unpack(packed, x.dtype)
     to_rotated_int8(packed, 256)
@@ -126,12 +128,15 @@ def attend_on_blank_tiles(kind):
     lists = None if kind == "dense" else Lists(counts, counts, floats, floats)
     variant = kernel_for("sparse_attention" if kind == "bf16" else "int8_attention", CPU)
     if kind == "bf16":
-        inputs = Inputs(out[0], out[0], out[0], tiles, tiles, k_centre=floats)
+        inputs = Inputs(out, out[0], out[0], tiles, tiles, k_centre=floats)
     else:
         codes = out[0].to(torch.int8)
         values = codes.view(2, len(tiles.sizes), 128, -1).view(attention8.value_type_of(variant))
         inputs = Inputs(codes, codes, values, tiles, tiles, Scales(floats, floats, floats, floats))
-    attention8.launcher_of(variant)(inputs, out, lists)
+    if lists:
+        sparse_launcher_of(variant, inputs.k.dtype)(inputs, out, lists)
+    else:
+        attention8.launcher_of(variant)(inputs, out)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +165,8 @@ def test_the_int8_kernels_fit_each_generation(architecture):
         else:
             h3q.attention(*torch.empty(3, 1, 2, 200, 128).bfloat16(), kind="int8")
         attend_on_blank_tiles("sparse")
+        if architecture == 90:
+            attend_on_blank_tiles("bf16")
     assert_fit(kernels, architecture)
     if architecture in AMD_INT8_PRODUCT:
         products = [kernel for kernel in kernels.values() if kernel.name in ("_matmul_kernel", "_attention8_kernel")]

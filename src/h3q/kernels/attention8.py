@@ -71,7 +71,7 @@ def int8_attention_kernel(q: Tensor, k: Tensor, v: Tensor, out: Tensor, variant:
 
 
 def launcher_of(variant: Variant) -> Callable[..., None]:
-    """Return the function that launches a variant's loop over the keys."""
+    """Return the function that launches a variant's loop over all the keys."""
     launcher: Callable[..., None] = import_module(f"h3q.kernels.triton.{_KERNEL_MODULES[variant]}").attend
     return launcher
 
@@ -134,9 +134,13 @@ def attend_head_torch(
     for rows in chunk_slices(len(q), max(1, SCORES_PER_CHUNK // len(v_codes))):
         scores = (q_codes[rows] @ k_codes.view(-1, head_dim).T).unflatten(1, tiles.rows.shape)
         scores *= (q_scale[rows] * score_scale(head_dim) * k_scale.T)[..., None]
-        if mask:
-            scores.masked_fill_(~mask.visible[mask.tile_of_query[rows], :, None], MASKED_SCORE)
         best = scores.amax(2, keepdim=True)
+        if mask:
+            visible = mask.visible[mask.tile_of_query[rows], :, None]
+            scores.masked_fill_(~visible, MASKED_SCORE)
+            best.masked_fill_(~visible, MASKED_SCORE)
+            if value_type != torch.int8:
+                best = _best_of_pairs(best, visible)
         level = best.maximum(best.cummax(1).values - REACH)
         if value_type == torch.int8:
             weights = (torch.exp2((scores - level) / STEPS_PER_BIT) * TOP_WEIGHT[value_type]).round_()
@@ -149,6 +153,12 @@ def attend_head_torch(
         out[rows] = weights @ v_codes / mass[:, None]
         log_mass[rows] = top.flatten() / STEPS_PER_BIT + torch.log2(mass / TOP_WEIGHT[value_type])
     return out * v_scale + v_offset, log_mass
+
+
+def _best_of_pairs(best: Tensor, visible: Tensor) -> Tensor:
+    """Give each tile the best score of its pair, since Hopper's kernel takes the visible tiles two at a time."""
+    pair = (visible.cumsum(1) - 1).clamp_(min=0) // 2
+    return torch.full_like(best, MASKED_SCORE).scatter_reduce_(1, pair, best, "amax").gather(1, pair)
 
 
 def _quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:

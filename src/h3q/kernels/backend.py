@@ -23,7 +23,7 @@ OPERATIONS: dict[str, tuple[Variant, ...]] = {
     "matmul": ("hopper", "mma", "plain"),
     "exact_attention": ("plain",),
     "int8_attention": ("hopper", "mma", "plain"),
-    "sparse_attention": ("plain",),
+    "sparse_attention": ("hopper", "plain"),
     "sparse_int8_attention": ("hopper", "mma", "plain"),
     "unpack": ("plain",),
     "unpack_gguf": ("plain",),

@@ -1,6 +1,7 @@
 """Block-sparse attention, in 8 bits or in its inputs' dtype, for either router."""
 
 import math
+from collections.abc import Callable
 from itertools import product
 
 import torch
@@ -36,23 +37,34 @@ def sparse_attention_kernel(
 ) -> Tensor:
     """Run ``sparse_attention`` on one of its kernels."""
     from h3q.kernels.triton import attention8_inputs, routing, summaries
+    from h3q.kernels.triton.launch import unit_stride
 
     tiles = pattern.tiles
     units = pattern.units
+    q_means = summaries.tile_means(q, tiles)
     if int8:
-        q_means = summaries.tile_means(q, tiles)
         summary = summaries.summarize(k, v, tiles)
         lists, pooled = routing.route(q_means, summary, pattern)
         inputs = attention8_inputs.quantize(q, k, v, units, units, summary, value_type_of(variant))
     else:
-        # The pass that takes the means also copies Q, K and V into the tiles' order.
-        q_copy, k_copy, v_copy = (summaries.empty_tiled(x, tiles) for x in (q, k, v))
-        q_means = summaries.tile_means(q, tiles, q_copy)
+        # The pass that takes the means also copies K and V into the tiles' order.
+        k_copy, v_copy = (summaries.empty_tiled(x, tiles) for x in (k, v))
         summary = summaries.summarize(k, v, tiles, k_copy, v_copy)
         lists, pooled = routing.route(q_means, summary, pattern)
-        inputs = attention8_inputs.Inputs(q_copy, k_copy, v_copy, units, units, k_centre=summary.k_centre)
-    launcher_of(variant)(inputs, out, lists)
+        inputs = attention8_inputs.Inputs(unit_stride(q), k_copy, v_copy, units, units, k_centre=summary.k_centre)
+    sparse_launcher_of(variant, inputs.k.dtype)(inputs, out, lists)
     return torch.unflatten(pooled, 0, q.shape[:2])
+
+
+def sparse_launcher_of(variant: Variant, key_type: torch.dtype) -> Callable[..., None]:
+    """Return the function that launches a variant's loop over the listed keys. Only the plain one takes FP32."""
+    if variant != "hopper":
+        return launcher_of(variant)
+    if key_type == torch.float32:
+        return launcher_of("plain")
+    from h3q.kernels.triton import hopper_sparse_attention, hopper_sparse_attention8
+
+    return hopper_sparse_attention8.attend if key_type == torch.int8 else hopper_sparse_attention.attend
 
 
 def sparse_attention_torch(

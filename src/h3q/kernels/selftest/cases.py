@@ -166,8 +166,16 @@ def _int8_attention(random: Random, variant: Variant, tokens: int, head_dim: int
     )
 
 
-def _sparse(random: Random, variant: Variant, router: str, tile: int, int8: bool) -> Case:
-    q, k, v = random.qkv(580, 2, 128, torch.bfloat16)
+def _sparse(
+    random: Random,
+    variant: Variant,
+    router: str,
+    tile: int,
+    int8: bool,
+    head_dim: int = 128,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Case:
+    q, k, v = random.qkv(580, 2, head_dim, dtype)
     segments = [Segment(range(70)), Segment(range(70, 130), (2, 5, 6)), Segment(range(130, 580), (5, 9, 10))]
     if router == "Sol-Attn":
         pattern = sol_pattern(segments, 0.3, random.device)
@@ -180,7 +188,7 @@ def _sparse(random: Random, variant: Variant, router: str, tile: int, int8: bool
         return torch.cat((out.float(), pooled), dim=2)
 
     return Case(
-        f"{router} on tiles of {tile}",
+        f"{router} on tiles of {tile}, with heads of {head_dim} in {dtype}",
         lambda: run(sparse.sparse_attention_kernel, variant, int8),
         lambda: run(sparse.sparse_attention_torch, attention8.value_type_of(variant) if int8 else None),
         ROUNDING,
@@ -266,8 +274,16 @@ _CASES: dict[str, tuple[Callable[..., Case], _Arguments, _Arguments]] = {
         [(700, 128, _BF16)],
         [(9000, 128, _BF16), (100, 128, _BF16), (257, 64, _FP16)],
     ),
-    "sparse_attention": (_sparse, [("VSA", 64, False), ("Sol-Attn", 64, False)], [("VSA", 128, False)]),
-    "sparse_int8_attention": (_sparse, [("VSA", 64, True), ("Sol-Attn", 64, True)], [("VSA", 128, True)]),
+    "sparse_attention": (
+        _sparse,
+        [("VSA", 64, False), ("Sol-Attn", 64, False)],
+        [("VSA", 128, False), ("Sol-Attn", 64, False, 64, _FP16)],
+    ),
+    "sparse_int8_attention": (
+        _sparse,
+        [("VSA", 64, True), ("Sol-Attn", 64, True)],
+        [("VSA", 128, True), ("Sol-Attn", 64, True, 64, _FP16)],
+    ),
     "unpack": (
         _unpack,
         [(4, 16, 5376, _BF16), (4, 16, 5376, _INT8)],

@@ -9,7 +9,7 @@ from torch import Tensor
 from h3q.kernels.attention8 import score_scale
 from h3q.kernels.backend import backend_for
 from h3q.kernels.triton import elementwise, softmax
-from h3q.kernels.triton.attention8_inputs import Inputs, Scales
+from h3q.kernels.triton.attention8_inputs import Inputs, Scales, row_offsets
 from h3q.kernels.triton.launch import launch
 from h3q.kernels.triton.routing import NO_LISTS, Lists
 
@@ -31,7 +31,8 @@ _NO_SCALES = Scales._make([None] * len(Scales._fields))
 
 def attend(inputs: Inputs, out: Tensor, lists: Lists | None = None) -> None:
     """Launch the loop over the keys: all of them, or those that ``lists`` names."""
-    heads, slots, head_dim = inputs.q.shape
+    heads, _, head_dim = inputs.k.shape
+    slots = inputs.queries.rows.numel()
     tiles, tile = inputs.keys.rows.shape
     backend = backend_for(out.device)
     if inputs.q.element_size() == 4:
@@ -44,8 +45,9 @@ def attend(inputs: Inputs, out: Tensor, lists: Lists | None = None) -> None:
         tuning = _OTHER
     launch(
         _attention8_kernel, (slots // tuning.rows, heads), out.device,
-        inputs.q, inputs.k, inputs.v, inputs.keys.sizes, inputs.k_centre, inputs.scales or _NO_SCALES,
-        lists or NO_LISTS, out, inputs.queries.rows, tiles, out.shape[1], *out.stride()[:3],
+        inputs.q, None if inputs.scales else inputs.q.stride()[:3], inputs.k, inputs.v, inputs.keys.sizes,
+        inputs.k_centre, inputs.scales or _NO_SCALES, lists or NO_LISTS, out, out.stride()[:3], inputs.queries.rows,
+        tiles, out.shape[1],
         FACTOR=score_scale(head_dim) * head_dim, DIM=head_dim, ROWS=tuning.rows, TILE=tile,
         SLICES=max(1, head_dim // tuning.width), LISTED_ROWS=slots // lists.counts.shape[1] if lists else tile,
         num_warps=4, num_stages=tuning.stages, enable_reflect_ftz=True,
@@ -85,6 +87,7 @@ def _add_tile(state: tl.tuple, given: tl.tuple, k_scale_ptr: tl.tensor, tile: tl
 @triton.jit(do_not_specialize=["tiles", "heads"])
 def _attention8_kernel(
     q_ptr: tl.tensor,
+    q_strides: tl.tuple,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
@@ -92,12 +95,10 @@ def _attention8_kernel(
     scales: tl.tuple,
     lists: tl.tuple,
     out_ptr: tl.tensor,
+    out_strides: tl.tuple,
     rows_ptr: tl.tensor,
     tiles: tl.tensor,
     heads: tl.tensor,
-    batch_stride: tl.tensor,
-    head_stride: tl.tensor,
-    token_stride: tl.tensor,
     FACTOR: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
@@ -113,7 +114,11 @@ def _attention8_kernel(
     head_start = head * tl.num_programs(0) * ROWS
     key = tl.arange(0, TILE)
     channel = tl.arange(0, DIM)
-    q = tl.load(q_ptr + (head_start + slot)[:, None] * DIM + channel[None, :])
+    if q_strides is None:
+        q_rows = (head_start + slot) * DIM
+    else:
+        q_rows = row_offsets(q_strides, head, heads, tl.load(rows_ptr + slot))
+    q = tl.load(q_ptr + q_rows[:, None] + channel[None, :])
     k_ptrs = k_ptr + head * tiles * TILE * DIM + key[None, :] * DIM + channel[:, None]
     v_ptr += head * tiles * TILE * DIM
     v_ptrs: tl.tuple = ()
@@ -144,9 +149,9 @@ def _attention8_kernel(
         if k_centre_ptr is not None:
             level -= FACTOR * tl.sum(q * tl.load(k_centre_ptr + head * DIM + channel)[None, :], 1)
         share = softmax.tail_share(mass / softmax.INT8_TOP_WEIGHT, level, tl.load(lists.tail_mass + listed))
-    # Padding repeats a real query, so it stores the same result again.
-    out_ptr += head // heads * batch_stride + head % heads * head_stride
-    out_ptr += tl.load(rows_ptr + slot).to(tl.int64)[:, None] * token_stride
+    out_ptr += row_offsets(out_strides, head, heads, tl.load(rows_ptr + slot))[:, None]
+    # Padding repeats a real query. Where the output takes Q's place, it may have read another program's result instead.
+    is_real = None if q_strides is None else (slot % TILE < tl.load(sizes_ptr + slot // TILE))[:, None]
     for index in tl.static_range(SLICES):
         column = index * WIDTH + tl.arange(0, WIDTH)[None, :]
         out = totals[index] / mass[:, None]
@@ -154,4 +159,4 @@ def _attention8_kernel(
             out = out * tl.load(scales.v + head * DIM + column) + tl.load(scales.v_offset + head * DIM + column)
         if lists.tail is not None:
             out += share[:, None] * (tl.load(lists.tail + listed * DIM + column) - out)
-        tl.store(out_ptr + column, out.to(out_ptr.dtype.element_ty))
+        tl.store(out_ptr + column, out.to(out_ptr.dtype.element_ty), is_real)

@@ -36,8 +36,8 @@ class Inputs(NamedTuple):
     ``heads`` counts those of the whole batch. Float inputs have no scales, and K's centre is still in them.
     """
 
-    q: Tensor  # [heads, slots, head_dim]
-    k: Tensor
+    q: Tensor  # as K; but float ones aren't copied, and stay [batch, heads, tokens, head_dim]
+    k: Tensor  # [heads, slots, head_dim]
     v: Tensor  # as K; but 8-bit ones are [heads, tiles, head_dim, a tile's slots], in `stored_order`
     queries: Tiles
     keys: Tiles
@@ -86,6 +86,14 @@ def _quantize_rotated(x: Tensor, tiles: Tiles, centre: Tensor | None) -> tuple[T
         num_warps=slots // 16, num_stages=1 if is_amd() or x.element_size() > 2 else _ROTATE_STAGES[slots],
     )  # fmt: skip
     return codes, scale
+
+
+@triton.jit
+def row_offsets(strides: tl.tuple, head: tl.tensor, heads: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Return where some rows start in ``[batch, heads, tokens, head_dim]``. ``head`` counts through the batch."""
+    batch_stride, head_stride, token_stride = strides
+    start = (head // heads).to(tl.int64) * batch_stride + (head % heads).to(tl.int64) * head_stride
+    return start + rows.to(tl.int64) * token_stride
 
 
 @triton.jit(do_not_specialize=["count", "heads"])

@@ -3,9 +3,6 @@
 The card runs at its power limit here, so speed comes from moving fewer bytes for each product.
 """
 
-from functools import cache
-
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -29,11 +26,6 @@ GROUPS = gl.constexpr(2)
 STAGES = gl.constexpr(4)
 
 
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
 def multiply(a: Tensor, b: Tensor, scaling: Scaling, target: Target, swiglu: bool) -> None:
     """Launch the kernel on ``[M, K]`` and ``[parts, n, K]``."""
     m, k = a.shape
@@ -44,7 +36,7 @@ def multiply(a: Tensor, b: Tensor, scaling: Scaling, target: Target, swiglu: boo
     depth = DEPTH_BYTES.value // a.element_size()
     tiles = ceil_div(m, GROUPS.value * ROWS.value) * across
     launch(
-        _hopper_matmul_kernel, (min(_multiprocessors(a.device), tiles),), a.device,
+        _hopper_matmul_kernel, (min(hopper.multiprocessors(a.device), tiles),), a.device,
         hopper.tiles_of(a, ROWS.value, depth), hopper.tiles_of(all_rows, STRIP.value, depth), scaling, target,
         m, n, k, parts, part_rows, across, SWIGLU=swiglu, num_warps=4, maxnreg=168,
     )  # fmt: skip

@@ -160,10 +160,14 @@ def _top_k(scores: tl.tensor, inside: tl.tensor, kept: tl.tensor) -> tl.tensor:
     bits = scores.to(tl.int32, bitcast=True)
     rank = tl.where(inside, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST)
     least = tl.full((), LOWEST, tl.int32)
-    one = tl.full((), 1, tl.int32)
-    for bit in range(32):
-        trial = least ^ (one << (31 - bit))
-        least = tl.where(tl.sum((rank >= trial).to(tl.int32), 0) >= kept, trial, least)
+    passing = tl.full((), -1, tl.int32)  # how many scores reach the threshold
+    bit = tl.full((), 31, tl.int32)
+    while (bit >= 0) & (passing != kept):
+        trial = least ^ (1 << bit)
+        reaching = tl.sum((rank >= trial).to(tl.int32), 0)
+        least = tl.where(reaching >= kept, trial, least)
+        passing = tl.where(reaching >= kept, reaching, passing)
+        bit -= 1
     above = rank > least
     tied = inside & (rank == least)
     return above | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= kept - tl.sum(above.to(tl.int32), 0)))

@@ -22,7 +22,7 @@ class Summary(NamedTuple):
     k_rotated_centre: Tensor
     k_variance: Tensor  # among the tiles' means
     v_centre: Tensor
-    v_reach: Tensor  # the furthest that a value is from the centre
+    v_reach: Tensor  # the furthest that a value is from the centre; 0 if K and V were copied
 
 
 def empty_tiled(x: Tensor, tiles: Tiles) -> Tensor:
@@ -31,20 +31,28 @@ def empty_tiled(x: Tensor, tiles: Tiles) -> Tensor:
 
 
 def tile_means(
-    x: Tensor, tiles: Tiles, copy: Tensor | None = None, low: Tensor | None = None, high: Tensor | None = None
+    x: Tensor,
+    tiles: Tiles,
+    copy: Tensor | None = None,
+    low: Tensor | None = None,
+    high: Tensor | None = None,
+    *,
+    zero_padding: bool = False,
 ) -> Tensor:
     """Return each tile's mean, ``[heads, tiles, head_dim]``.
 
     The same pass fills ``copy`` with x in the tiles' order, and ``low`` and ``high`` with each tile's range, if
-    they are given. A range is taken of values only, so with one the copy's padding is zero.
+    they are given.
     """
     x = unit_stride(x)
     batch, heads, _, head_dim = x.shape
     count, slots = tiles.rows.shape
     out = x.new_empty((batch * heads, count, head_dim), dtype=torch.float32)
+    slots_per_warp = 64 if copy is None else 32  # a copy keeps its rows in registers
     launch(
         _means_kernel, (count * heads, batch), x.device,
-        x, *tiles, out, copy, low, high, count, heads, *x.stride()[:3], DIM=head_dim, TILE=slots, num_warps=slots // 32,
+        x, *tiles, out, copy, low, high, count, heads, *x.stride()[:3],
+        DIM=head_dim, TILE=slots, ZERO_PADDING=zero_padding, num_warps=slots // slots_per_warp,
     )  # fmt: skip
     return out
 
@@ -52,12 +60,11 @@ def tile_means(
 def summarize(
     k: Tensor, v: Tensor, tiles: Tiles, k_copy: Tensor | None = None, v_copy: Tensor | None = None
 ) -> Summary:
-    """Return the statistics of K and V, and fill the copies that are given."""
+    """Return the statistics of K and V, and fill the copies if they are given. V's is padded with zeros."""
     k_means = tile_means(k, tiles, k_copy)
     heads, count, head_dim = k_means.shape
-    low = torch.empty_like(k_means)
-    high = torch.empty_like(k_means)
-    v_means = tile_means(v, tiles, v_copy, low, high)
+    low, high = k_means.new_empty((2, *k_means.shape)) if v_copy is None else (None, None)
+    v_means = tile_means(v, tiles, v_copy, low, high, zero_padding=v_copy is not None)
     summary = Summary(k_means, v_means, *k_means.new_empty((5, heads, head_dim)))
     launch(
         _centres_kernel, (heads,), k.device,
@@ -94,6 +101,7 @@ def _means_kernel(
     token_stride: tl.tensor,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
+    ZERO_PADDING: tl.constexpr,
 ) -> None:
     batch, head, tile, number = locate_tile(count, heads)
     slot = tl.arange(0, TILE)
@@ -106,7 +114,8 @@ def _means_kernel(
     if low_ptr is not None:
         tl.store(low_ptr + number * DIM + channel, tl.min(x.to(tl.float32), 0))
         tl.store(high_ptr + number * DIM + channel, tl.max(x.to(tl.float32), 0))
-        x = real.to(x.dtype)
+    if ZERO_PADDING:
+        x = tl.where((slot < size)[:, None], x, tl.zeros_like(x))
     if copy_ptr is not None:
         tl.store(copy_ptr + (number * TILE + slot[:, None]) * DIM + channel[None, :], x)
 
@@ -145,9 +154,10 @@ def _centres_kernel(
         inside = start + tile < count
         k = tl.load(k_means_ptr + places + start * DIM, inside) - k_centre[None, :]
         squares += tl.where(inside, k * k, 0.0)
-        below = v_centre[None, :] - tl.load(low_ptr + places + start * DIM, inside)
-        above = tl.load(high_ptr + places + start * DIM, inside) - v_centre[None, :]
-        reach = tl.maximum(reach, tl.where(inside, tl.maximum(below, above), 0.0))
+        if low_ptr is not None:
+            below = v_centre[None, :] - tl.load(low_ptr + places + start * DIM, inside)
+            above = tl.load(high_ptr + places + start * DIM, inside) - v_centre[None, :]
+            reach = tl.maximum(reach, tl.where(inside, tl.maximum(below, above), 0.0))
     matrix = tl.load(matrix_ptr + channel[:, None] * DIM + channel[None, :]).to(tl.float32)
     tl.store(k_centre_ptr + head * DIM + channel, k_centre)
     tl.store(k_rotated_ptr + head * DIM + channel, tl.sum(k_centre[:, None] * matrix, 0))

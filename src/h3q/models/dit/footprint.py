@@ -105,8 +105,8 @@ class BlockFootprint:
         tiles = tokens / tile
         if execution.router == "vsa":
             tiles *= _VSA_PADDING[tile]
-        copy_bytes = 1 if execution.int8 else self.value_bytes
-        copies = tiles * self.head_dim * (3 * tile * copy_bytes + _TILE_SUMMARY_BYTES)
+        copy_bytes = 3 if execution.int8 else 2 * self.value_bytes  # a float Q isn't copied
+        copies = tiles * self.head_dim * (tile * copy_bytes + _TILE_SUMMARY_BYTES)
         routes = 4 * tiles**2 * (1 + tile // UNIT) if execution.router else 0
         return int(heads * (copies + routes))
 
