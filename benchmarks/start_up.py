@@ -1,12 +1,11 @@
-"""What the command costs beyond a warm run, and whole runs under a hard cap of 4 GiB.
+"""What the command costs beyond a warm run.
 
-python benchmarks/start_up.py FOLDER [--only time] [--only memory] [-- MORE OPTIONS OF h3q generate]
+python benchmarks/start_up.py FOLDER [MORE OPTIONS OF h3q generate]
 
 FOLDER comes from `full_size.py FOLDER omniref llm_nvfp4 vae vae_int8 audio_vae`. Every figure is from a new process.
 The first run isn't counted: it fills the page cache, Triton's cache and Python's bytecode, as a user's first run does.
 """
 
-import argparse
 import json
 import os
 import resource
@@ -63,9 +62,9 @@ def time_the_command(folder, more, scratch):
 
     def show(name, figures, beyond=0.0):
         wall, cpu, _ = figures
-        print(f"{name:<20}{wall:7.1f} s{cpu:7.1f} s of CPU{wall - beyond:7.1f} s beyond")
+        print(f"{name:<20}{wall:7.2f} s{cpu:7.1f} s of CPU{wall - beyond:7.2f} s beyond")
 
-    show("first run", command(1))
+    show("first run", command(1, "--video-frames", 22))
     torch_alone = min((run("-c", "import torch") for _ in range(2)), key=lambda figures: figures[0])
     show("import torch", torch_alone, torch_alone[0])
     show("dry run", command(2, "--dry-run"), torch_alone[0])
@@ -74,31 +73,9 @@ def time_the_command(folder, more, scratch):
     for name in ("a new prompt", "the same prompt"):
         figures = command(4)
         show(name, figures, torch_alone[0] + warm["all"])
-        print("   ", *figures[2].stderr.splitlines()[-5:], sep="\n    ")
-
-
-def measure_memory(folder):
-    """The uncapped run gives the time of denoising that the capped one is compared with."""
-    files = ["--transformer", "omniref", "--llm", "llm_nvfp4"]
-    for task, cap in (("t2va", 60), ("t2va", 4), ("fl2va", 4), ("ref2va", 4)):
-        script = Path(__file__).with_name("whole_run.py")
-        _, _, result = run(script, folder, *files, "--steps", 8, "--task", task, "--max-vram", cap)
-        retries = result.stderr.count("memory ran out")
-        print(f"\n{task} within {cap} GiB; memory ran out {retries} times\n{result.stdout}")
-
-
-def main():
-    own = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
-    parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", action="append", choices=("time", "memory"))
-    args = parser.parse_args(own)
-    if "time" in (args.only or ["time"]):
-        with tempfile.TemporaryDirectory() as scratch:
-            time_the_command(args.folder, sys.argv[len(own) + 2 :], Path(scratch))
-    if "memory" in (args.only or ["memory"]):
-        measure_memory(args.folder)
+        print("   ", *(line for line in figures[2].stderr.splitlines() if " s, " in line), sep="\n    ")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        time_the_command(Path(sys.argv[1]), sys.argv[2:], Path(scratch))

@@ -1,16 +1,18 @@
 """A whole run under a hard allocator cap: each stage's time, and its planned and measured peaks.
 
-python benchmarks/whole_run.py FOLDER --max-vram 6 [--max-ram 12] [--cold] [--task ref2va] [--llm llm_nvfp4]
+python benchmarks/whole_run.py FOLDER --max-vram 4 [60 ...] [--max-ram 12] [--cold] [--task ref2va] [--llm llm_nvfp4]
     [--transformer omniref --steps 8]
 
-FOLDER comes from full_size.py. The time of a step is what a longer run adds.
+FOLDER comes from full_size.py. Several caps run in turn, and only the first one's RAM is that of a new process.
 """
 
 import argparse
 import os
+import statistics
 import tempfile
 import threading
 import time
+from itertools import pairwise
 from pathlib import Path
 
 os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # as the command does
@@ -28,7 +30,7 @@ GIB = 2**30
 
 
 def watch_stages(events):
-    """Read a stream. Return its clip, and each stage's peaks: allocated and reserved GPU memory, and RAM."""
+    """Read a stream. Return its clip, when each step ended, and each stage's allocated and reserved VRAM, and RAM."""
     process = psutil.Process()
     ram = []
 
@@ -39,13 +41,16 @@ def watch_stages(events):
 
     threading.Thread(target=sample, daemon=True).start()
     peaks = {}
+    step_ends = []
     for event in events:
         if isinstance(event, h3q.StageStarted):
             torch.cuda.reset_peak_memory_stats()
             ram[:] = [process.memory_info().rss]
+        elif isinstance(event, h3q.StepDone):
+            step_ends.append(time.perf_counter())
         elif isinstance(event, h3q.StageDone):
             peaks[event.stage] = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), max(ram)
-    return event.clip, peaks
+    return event.clip, step_ends, peaks
 
 
 def media_for(task, folder):
@@ -63,25 +68,30 @@ def media_for(task, folder):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--max-vram", type=float, required=True)
+    parser.add_argument("--max-vram", type=float, nargs="+", required=True)
     parser.add_argument("--max-ram", type=float)
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--frames", type=int, default=124)
     parser.add_argument("--task", choices=("t2va", "fl2va", "ref2va"), default="t2va")
     parser.add_argument("--transformer", default="transformer")
     parser.add_argument("--llm", default="llm")
     parser.add_argument("--cold", action="store_true", help="drop the files from the page cache first")
     args = parser.parse_args()
+    for max_vram in args.max_vram:
+        run_within(max_vram, args)
+
+
+def run_within(max_vram, args):
     names = {"diffusion_model": args.transformer, "llm": args.llm, "vae": "vae", "audio_vae": "audio_vae"}
     files = {option: args.folder / f"{name}.safetensors" for option, name in names.items()}
     for path in files.values() if args.cold else ():
         uncache(path)
-    torch.cuda.set_per_process_memory_fraction(args.max_vram * GIB / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction(max_vram * GIB / torch.cuda.mem_get_info()[1])
     with tempfile.TemporaryDirectory() as out:
-        limits = {"max_vram": args.max_vram, "max_ram": args.max_ram}
+        limits = {"max_vram": max_vram, "max_ram": args.max_ram}
         pipeline = h3q.Pipeline(args.folder, keep_loaded=False, **files, **limits)
         options = {"steps": args.steps, "video_frames": args.frames} | media_for(args.task, Path(out))
-        clip, peaks = watch_stages(pipeline.stream("A fox. " * 70, f"{out}/clip.mp4", **options))
+        clip, step_ends, peaks = watch_stages(pipeline.stream("A fox. " * 70, f"{out}/clip.mp4", **options))
     print(*clip.plan.lines(), sep="\n")
     planned = {stage.name: stage.peak for stage in clip.plan.stages}
     print(torch.cuda.get_device_name(), "| GiB: VRAM planned, allocated, reserved; RAM planned, measured")
@@ -89,6 +99,7 @@ def main():
         plan = planned.get(name, planned["denoising"])
         sizes = "".join(f"{size / GIB:7.2f}" for size in (plan.vram, allocated, reserved, plan.ram, ram))
         print(f"{name:<13}{clip.seconds[name]:7.1f} s{sizes}")
+    print(f"a step after the first: {statistics.median(end - start for start, end in pairwise(step_ends)):.3f} s")
     print("checksum of the latents:", clip.latents.video.double().sum().item())
 
 

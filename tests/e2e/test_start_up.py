@@ -10,6 +10,7 @@ import threading
 import weakref
 from contextlib import closing
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,11 +20,12 @@ import h3q
 from h3q.loading import dit_loader
 from h3q.loading.dit_loader import DitLoader
 from h3q.models import text_encoder
+from h3q.models.component import Component
 from h3q.models.dit.adaln import StoredAdaLN
 from h3q.pipeline import saved_results
-from h3q.pipeline.planner import Machine
+from h3q.pipeline.machine import Machine
 from h3q.pipeline.stage import StageRunner
-from h3q.runtime import transfer
+from h3q.runtime import background, transfer
 from h3q.runtime.background import ReadAhead
 from support.media_files import write_media
 from support.runs import SMALL, count_calls, same_latents, write_lora
@@ -185,6 +187,41 @@ def test_nothing_is_read_ahead_that_the_plan_has_no_room_for(files, reading_ahea
     assert (tight.reads_blocks_ahead, tight.reads_decoder_ahead) == (False, False)
     extra = [ahead.peak.vram - alone.peak.vram for ahead, alone in zip(roomy.stages, tight.stages, strict=True)]
     assert min(extra[:2]) > 0 == extra[2]
+
+
+def test_smaller_parts_stay_loaded_only_while_the_plan_has_room(files, reading_ahead, tmp_path, monkeypatch):
+    Image.new("RGB", (64, 32), "red").save(tmp_path / "a.png")
+    pipeline = h3q.Pipeline(**files, progress=False)
+    options = SMALL | {"steps": 1, "force": True, "init_img": tmp_path / "a.png"}
+    pipeline.generate("A fox.", tmp_path / "a.mp4", **options)
+    read = []
+    read_part = Component._read_part
+
+    def recorded(component, prefixes, *rest):
+        read.extend(() if prefixes in component._on_device else prefixes)
+        return read_part(component, prefixes, *rest)
+
+    monkeypatch.setattr(Component, "_read_part", recorded)
+    kept = pipeline.generate("A hen.", tmp_path / "a.mp4", **options)
+    assert (kept.plan.keeps_parts, read) == (True, [])
+    monkeypatch.setattr(Machine, "has_room", lambda machine, own: False)
+    pipeline._engine.cache.prompts = saved_results.PromptCache(pipeline.device, 1)
+    freed = pipeline.generate("A hen.", tmp_path / "b.mp4", **options)
+    assert (freed.plan.keeps_parts, {"visual", "decoder", "dec_in_proj"} <= set(read)) == (False, True)
+    assert freed.path.read_bytes() == kept.path.read_bytes()
+
+
+def test_an_import_between_launches_leaves_python_as_it_was(tmp_path, monkeypatch):
+    (tmp_path / "quick_library.py").write_text("VALUE = 3")
+    (tmp_path / "broken_library.py").write_text("raise KeyError")
+    monkeypatch.syspath_prepend(tmp_path)
+    finders = list(sys.meta_path)
+    background.wait_between_launches(SimpleNamespace(synchronize=lambda: None))  # and the host never waits again
+    background.import_between_launches("quick_library")
+    assert sys.modules.pop("quick_library").VALUE == 3
+    with pytest.raises(KeyError):
+        background.import_between_launches("broken_library")
+    assert sys.meta_path == finders
 
 
 def test_a_fault_while_reading_ahead_is_met_in_its_own_stage(files, reading_ahead, tmp_path, monkeypatch, caplog):

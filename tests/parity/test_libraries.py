@@ -146,7 +146,7 @@ def test_the_language_layers_give_transformers_bits(model_folder, device, dtype,
     inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     if device.type == "cuda":  # so that both take the same attention kernel
         monkeypatch.setattr("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *args, **named: False)
-    with torch.nn.attention.sdpa_kernel(text_encoder.ATTENTION_KERNELS):
+    with text_encoder.without_cudnn_attention():
         expected = oracle(**{name: value.to(device) for name, value in inputs.items()}, use_cache=False)
     assert torch.equal(states, expected.last_hidden_state.cpu())
 

@@ -60,8 +60,10 @@ class Component:
     dtype: Callable[[str], torch.dtype]  # of a layer or tensor, by name
     config_files: list[Path] = field(default_factory=list)
     dequantized_layers: frozenset[str] = frozenset()  # those that the model can only use as floats
+    keeps_parts: bool = False  # what ``loaded`` reads stays on the device, until ``forget_parts``
     _specs: dict[Hashable, LayerSpec[None]] = field(default_factory=dict, init=False, repr=False, compare=False)
     _in_ram: dict[tuple[str, ...], Tensors] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _on_device: dict[tuple[str, ...], Tensors] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def model(self) -> Any:
@@ -158,15 +160,25 @@ class Component:
         model = self.model
         try:
             spec = self.layer_spec(*prefixes, without=without)
-            if prefixes in self._in_ram:
-                spec.build(spec.convert({name: self._in_ram[prefixes][name].to(device) for name in spec.stored}))
-            else:
-                spec.load(device)
+            spec.build(spec.convert(self._read_part(prefixes, spec, device)))
             for prefix in prefixes:
                 _move_buffers(model.get_submodule(prefix), device)
             yield model
         finally:
             self.unload(*prefixes)
+
+    def _read_part(self, prefixes: tuple[str, ...], spec: LayerSpec[None], device: torch.device) -> Tensors:
+        """Return some submodules' stored tensors on a device, from the nearest place that has them."""
+        kept = self._on_device.get(prefixes) or self._in_ram.get(prefixes)
+        tensors = {name: kept[name].to(device) if kept else tensor.load(device) for name, tensor in spec.stored.items()}
+        if self.keeps_parts:
+            self._on_device[prefixes] = dict(tensors)
+        return tensors
+
+    def forget_parts(self) -> None:
+        """Free what ``loaded`` has kept on the device, and keep no more."""
+        self.keeps_parts = False
+        self._on_device.clear()
 
     def require_finite(self, result: Tensor) -> Tensor:
         """Return one of the component's results, or raise an error if it holds NaN or infinity."""

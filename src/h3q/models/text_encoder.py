@@ -1,10 +1,10 @@
 """Running the Qwen3-VL text encoder, cut after the layer that conditions H3, with its layers streamed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from h3q.checkpoint.layouts.text_encoder import LAYERS
 from h3q.models.component import Component
@@ -14,9 +14,7 @@ from h3q.runtime.offload import LayerOffloader, LayerSpec
 from h3q.sampling.packing import TextEmbedding
 
 LANGUAGE_LAYERS = "language_model.layers"
-_VISION_TOWER = "visual"
-# All but cuDNN, which takes longer to plan for each new length than the whole encoder takes to run.
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+VISION_TOWER = "visual"
 
 # Activations that are alive at once for each token or patch, in units of the hidden size.
 _LANGUAGE_COPIES = 4  # beside two of the MLP's width, and the vision tower's additions
@@ -45,12 +43,23 @@ def vision_work_bytes(encoder: Component, patches: int) -> float:
     if not patches:
         return 0
     patch_values = _VISION_COPIES * encoder.config.vision_config.hidden_size
-    tower = encoder.layer_spec(_VISION_TOWER)
+    tower = encoder.layer_spec(VISION_TOWER)
     return float(max(tower.stored_bytes, tower.nbytes) + patches * patch_values * encoder.dtype("").itemsize)
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep attention from cuDNN, which takes longer to plan for each new length than the whole encoder takes to run."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 @torch.no_grad()
-@sdpa_kernel(ATTENTION_KERNELS)
+@without_cudnn_attention()
 def encode_text(
     encoder: Component, layers: LayerOffloader[None], text: TextInput, on_layer: Callable[[], None] = lambda: None
 ) -> TextEmbedding:
@@ -83,7 +92,7 @@ def _insert_vision_(states: Tensor, encoder: Component, text: TextInput) -> _Add
     if not text.vision:
         return additions
     modality_ids = torch.tensor(text.modality_ids, device=states.device)
-    with encoder.loaded(states.device, _VISION_TOWER) as model:
+    with encoder.loaded(states.device, VISION_TOWER) as model:
         for modality_id, (pixels, grids) in text.vision.items():
             seen = model.visual(pixels.to(states.device, states.dtype), grid_thw=grids.to(states.device))
             tokens = (modality_ids == modality_id).nonzero()[:, 0]

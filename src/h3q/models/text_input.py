@@ -1,6 +1,5 @@
 """What the text encoder is shown: a label and the vision tokens of each condition, then the prompt."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from h3q import spec
 from h3q.arithmetic import ceil_div
+from h3q.digests import short_digest
 from h3q.media.condition import Condition
 from h3q.models.tokenizer import Tokenizer
 from h3q.runtime.background import LIBRARY_LOCK
@@ -53,10 +53,8 @@ class PromptTokens:
     @cached_property
     def digest(self) -> str:
         """A hash of all that the text encoder sees of the prompt."""
-        digest = hashlib.sha256(repr((self.ids, list(self.embeddings))).encode())
-        for rows in self.embeddings.values():
-            digest.update(rows.numpy().tobytes())
-        return digest.hexdigest()[:16]
+        embedded = (rows.numpy().tobytes() for rows in self.embeddings.values())
+        return short_digest(repr((self.ids, list(self.embeddings))), *embedded)
 
 
 @dataclass

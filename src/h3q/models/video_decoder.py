@@ -28,7 +28,7 @@ from h3q.models.tiles import Tiling, fade_in_
 from h3q.models.vae import latent_statistics, pixel_statistics
 from h3q.runtime.distributed import ParallelGroup
 from h3q.runtime.offload import LayerOffloader, LayerSpec
-from h3q.runtime.transfer import HostCopy
+from h3q.runtime.transfer import HostCopy, to_device
 
 DecoderBlock = tuple[BlockWeights, Tensor]  # with its modulation: no shift or scale, and its layer scales as gates
 
@@ -199,7 +199,7 @@ class _ClipDecoder:
 
         tail = None
         for index, start in enumerate(starts):
-            window = latents[:, :, start : start + length].contiguous().to(device, non_blocking=device.type == "cuda")
+            window = to_device(latents[:, :, start : start + length], device)
             tiles = self.tiles.decode(window * std + mean, tiling)
             chunk = _Chunk(HostCopy(torch.stack(tiles.aminmax())), [])
             if self.tiles.ranks.is_main:

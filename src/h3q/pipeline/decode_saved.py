@@ -15,11 +15,12 @@ from h3q.paths import PathLike, user_path
 from h3q.pipeline.assembly import Assembly
 from h3q.pipeline.clip_files import check_clip_output
 from h3q.pipeline.decode import Decoder
+from h3q.pipeline.decoding_planner import Decoding, DecodingPlanner
 from h3q.pipeline.display import displaying
 from h3q.pipeline.engine import LEANER_SHARES, Engine
 from h3q.pipeline.latents import SavedRun, check_fits_vaes, load_finished_latents
+from h3q.pipeline.machine import Machine
 from h3q.pipeline.plan import DECODING
-from h3q.pipeline.planner import Decoding, DecodingPlanner, Machine
 from h3q.pipeline.run import download
 from h3q.pipeline.stage import Events, StageRunner
 

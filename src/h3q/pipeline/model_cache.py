@@ -1,6 +1,6 @@
 """What a pipeline keeps from call to call: loaded weights and encoded prompts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +23,7 @@ from h3q.pipeline.lru import LruCache
 from h3q.pipeline.opening import ModelOpener, Models
 from h3q.pipeline.plan import Plan
 from h3q.pipeline.saved_results import ADALN_RESULTS, PromptCache, arithmetic_key
-from h3q.runtime.background import LIBRARY_LOCK, ReadAhead, in_background
+from h3q.runtime.background import LIBRARY_LOCK, ReadAhead, import_between_launches, in_background
 from h3q.runtime.offload import LayerOffloader, Placement
 from h3q.sampling.packing import EncodedCondition
 
@@ -96,6 +96,7 @@ class ModelCache:
         self._text: _LoadedStack | None = None
         self._transformer: _LoadedTransformer | None = None
         self._decoder: _LoadedStack | None = None
+        self._keeping_parts: Sequence[Component] = ()
         self._arriving_blocks = _ArrivingStack(device)
         self._arriving_decoder = _ArrivingStack(device)
 
@@ -103,7 +104,7 @@ class ModelCache:
     def is_empty(self) -> bool:
         """Whether no weights are loaded."""
         is_reading = self._arriving_blocks.is_started or self._arriving_decoder.is_started
-        return not (self._text or self._transformer or self._decoder or is_reading)
+        return not (self._text or self._transformer or self._decoder or self._keeping_parts or is_reading)
 
     def open(self, found: ModelPaths, task: str, adapters: AdapterConfig, taesd: Path | None = None) -> Models:
         """Open what a task needs. It leaves the loaded weights alone."""
@@ -111,15 +112,26 @@ class ModelCache:
         self.prompts.settings = models.encoder_key
         return models
 
-    def drop_stale(self, models: Models, text_layers: Placement, decoder_blocks: Placement) -> None:
-        """Free the weights that a call can't use: those of other files, and stacks that it places elsewhere."""
-        if self._text and not _serves(self._text, models.text_encoder, text_layers):
+    def drop_stale(self, models: Models, plan: Plan) -> None:
+        """Free the weights that a call can't use: those of other files, and any that its plan has no place for."""
+        decoder_blocks = plan.decoding.blocks
+        self._keep_parts_of((models.text_encoder, *models.vaes) if plan.keeps_parts else ())
+        if self._text and not _serves(self._text, models.text_encoder, plan.text_layers):
             self.drop_text_encoder()
         if self._decoder and not _serves(self._decoder, models.video_vae, decoder_blocks):
             self.drop_decoder()
         self._arriving_decoder.cancel_unless(models.video_vae, decoder_blocks)
         if self._transformer and self._transformer.base is not models.base:
             self.drop_transformer()
+
+    def _keep_parts_of(self, components: Sequence[Component]) -> None:
+        """Let these components, and no others, keep their smaller parts on the device."""
+        for old in self._keeping_parts:
+            if not any(old is component for component in components):
+                old.forget_parts()
+        for component in components:
+            component.keeps_parts = True
+        self._keeping_parts = components
 
     def before_encoding(self, models: Models, plan: Plan) -> None:
         """Start reading the transformer's blocks, if the plan has room for them beside the encoders."""
@@ -211,6 +223,7 @@ class ModelCache:
         self.drop_text_encoder()
         self.drop_transformer()
         self.drop_decoder()
+        self._keep_parts_of(())
 
 
 def _serves(loaded: _LoadedStack, component: Component, placement: Placement) -> bool:
@@ -226,5 +239,5 @@ def _prepare_vaes(models: Models) -> None:
         return [vae.model for vae in models.vaes]
 
     with LIBRARY_LOCK:
-        import_module(VAE_LIBRARY)
+        import_between_launches(VAE_LIBRARY)
     in_background(build)

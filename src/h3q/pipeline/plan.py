@@ -64,6 +64,7 @@ class Plan:
     reads_blocks_ahead: bool = False  # the transformer's blocks arrive while the encoders run
     reads_decoder_ahead: bool = False  # the video decoder's arrive while the transformer runs
     prepares_vaes: bool = False  # diffusers is imported meanwhile too, and the audio decoder is read into RAM
+    keeps_parts: bool = False  # the vision tower and the VAEs' smaller parts stay on the device once they are read
     offloads_upscaler: bool = False  # its two activations of the whole clip wait in RAM
 
     @property

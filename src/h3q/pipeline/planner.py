@@ -5,151 +5,39 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
-
 from h3q import spec
 from h3q.arithmetic import GIB
-from h3q.errors import H3QError
-from h3q.media.write import QUEUED_CHUNKS
-from h3q.models import audio_vae, image_vae, text_encoder, tiny_vae, upscaler, video_decoder, video_encoder
+from h3q.checkpoint.layouts.vae import BLOCKS
+from h3q.models import audio_vae, text_encoder, tiny_vae, upscaler, video_decoder, video_encoder
 from h3q.models.component import Component
 from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.placement import BUDGETS, MemoryEstimator, TransformerPlacement
+from h3q.pipeline.decoding_planner import DecodingPlanner
+from h3q.pipeline.machine import Machine
 from h3q.pipeline.plan import (
     CONDITIONING,
     DECODING,
     DENOISING,
     TEXT_ENCODER,
     UPSCALING,
-    DecodingPlan,
     Keep,
     Plan,
-    StagePlan,
 )
 from h3q.pipeline.request import Request, smaller_requests
 from h3q.pipeline.workload import Workload
-from h3q.runtime.memory import MemorySize, StackFootprint, limit_for
+from h3q.runtime.memory import NO_MEMORY, MemorySize, StackFootprint
 from h3q.runtime.offload import Placement
 
-_NOTHING = MemorySize(0, 0)
-# On a GPU: cuBLAS's and cuDNN's workspaces; and the CUDA libraries, Triton and x264, which load when first used.
-_LIBRARIES = MemorySize(2**26, 1.1 * GIB)
-# The part of that RAM which is not yet loaded while the text encoder runs.
+# The part of the libraries' RAM that is not yet loaded while the text encoder runs.
 _UNLOADED_FOR_TEXT = 0.5 * GIB
 _UNLOADED_FOR_VISION = 0.1 * GIB
 _TEXT_TOKEN_RAM = 40_000  # a token's states before and after the refiner, and what making them leaves in the heap
 _LATENT_COPIES = 3  # of a whole clip's latents in RAM, while a source is encoded or windows are joined and saved
-_AUDIO_COPIES = 3  # of its samples: in pieces, joined, and fitted to the frames
-_IMAGE_COPIES = 5  # of an image's pixels: decoded, as Pillow holds and resizes them, and as the file
 _PREVIEW_COPIES = 4  # of a full-size preview: in pieces, joined, waiting, and being written
 _SAMPLER_COPIES = 6  # of a window's latents on the device, between steps
 _FP32_BYTES = 4
 _RGB = 3
 _ENCODED_TOKEN_RAM = 10_240  # a token's states alone, for a prompt that waits its turn
-
-
-@dataclass(frozen=True)
-class Machine:
-    """The memory that a run may use."""
-
-    device: torch.device
-    available: MemorySize
-    process_ram: float  # what the process holds without any model
-    offload: bool  # keep no layer on the device
-
-    @property
-    def _libraries(self) -> MemorySize:
-        return _LIBRARIES if self.device.type == "cuda" else _NOTHING
-
-    @property
-    def reads_ahead(self) -> bool:
-        """Whether the host is free to read a stage's weights while the device runs the stage before it."""
-        return self.device.type == "cuda"
-
-    def has_room(self, own: MemorySize) -> bool:
-        """Return whether a stage fits in both the device and RAM, given what the models take in it."""
-        left = self.left_beside(own)
-        return left.vram >= 0 and left.ram >= 0
-
-    def left_beside(self, held: MemorySize = _NOTHING) -> MemorySize:
-        """Return what a stage may use while other models hold some memory."""
-        taken = self._libraries + held
-        if self.available.ram == 0:  # unified memory: what the host takes comes out of the one pool
-            taken = MemorySize(taken.vram + taken.ram, 0)
-        return self.available - taken
-
-    def stage(self, name: str, own: MemorySize, details: str) -> StagePlan:
-        """Return a stage's plan, given what the models take in it."""
-        return StagePlan(name, own + self._libraries + MemorySize(0, self.process_ram), details)
-
-    def fits(self, stage: StagePlan) -> bool:
-        """Return whether the device has room for a stage."""
-        return stage.peak.vram <= self.available.vram
-
-    def memory_error(self, stage: StagePlan, alternative: str = "") -> H3QError:
-        """Return the refusal of a stage that doesn't fit."""
-        needed = limit_for(stage.peak.vram)
-        allowed = limit_for(self.available.vram, round_up=False)
-        return H3QError(
-            f"the {stage.name} stage needs {needed} on {self.device}, and may use {allowed}. "
-            f"Allow {needed}{alternative}."
-        )
-
-
-class Decoding(NamedTuple):
-    """The decoding stage's choices and their cost."""
-
-    plan: DecodingPlan
-    peak: MemorySize
-    held: MemorySize  # between clips
-    details: str
-
-
-@dataclass(frozen=True)
-class DecodingPlanner:
-    """Plans the decoding of a clip or an image."""
-
-    machine: Machine
-    vaes: Sequence[Component]  # the video's and the audio's, or H3-Image's alone
-    draft_vae: Component | None = None  # which takes the place of the video's
-
-    @cached_property
-    def blocks(self) -> StackFootprint:
-        specs = [] if self.draft_vae else video_decoder.block_specs(self.vaes[0])
-        return StackFootprint.of(specs, self.machine.device)
-
-    def plan(self, width: int, height: int, frames: int, available: MemorySize, *, offload: bool) -> Decoding:
-        """Prefer more tiles at once to more resident blocks, since then the blocks are streamed fewer times."""
-        output = _output_memory(width, height, frames)
-        audio = sum(audio_vae.decoding_bytes(vae, frames / spec.FPS) for vae in self.vaes[1:])
-        if self.draft_vae:
-            peak = MemorySize(max(tiny_vae.work_bytes(self.draft_vae, height, width), audio), 0) + output
-            return Decoding(DecodingPlan(Placement(), 0, is_draft=True), peak, _NOTHING, "a draft, by the tiny VAE")
-
-        room = available - output
-        work_bytes = image_vae.decoding_bytes if frames == 1 else video_decoder.work_bytes
-        for tiles in range(video_decoder.tile_count(self.vaes[0], height, width), 0, -1):
-            work = work_bytes(self.vaes[0], height, width, tiles, self.machine.device)
-            placement = self.blocks.place(room, work, offload=offload)
-            if self.blocks.peak(placement, work) <= room.vram:
-                break
-        held = self.blocks.held(placement)
-        vram = max(self.blocks.peak(placement, work), held.vram + audio)
-        if vram > room.vram and not offload:
-            return self.plan(width, height, frames, available, offload=True)
-        peak = MemorySize(vram, self.blocks.loading(placement).ram) + output
-        details = f"layers: {self.blocks.describe(placement)}; tiles at once: {tiles}"
-        return Decoding(DecodingPlan(placement, tiles), peak, held, details)
-
-
-def _output_memory(width: int, height: int, frames: int) -> MemorySize:
-    """Return the RAM of the pixels and samples that are on their way to the file."""
-    frame = _RGB * width * height
-    if frames == 1:
-        return MemorySize(0, _IMAGE_COPIES * frame)
-    chunks = QUEUED_CHUNKS + 2  # with the one that is being written, and the one that is arriving
-    samples = 2 * frames * spec.SAMPLE_RATE / spec.FPS
-    return MemorySize(0, chunks * spec.CHUNK_FRAMES * frame + _AUDIO_COPIES * samples * _FP32_BYTES)
 
 
 class Extras(NamedTuple):
@@ -197,14 +85,14 @@ class Planner:
         waiting = self._prompt_memory() + latents + self._audio_decoder_memory
 
         # What stays loaded must leave room for the other stages' work, even with all their layers streamed.
-        reserve = _NOTHING if keep is Keep.NOTHING else self._least_for_other_stages(size, keep)
+        reserve = NO_MEMORY if keep is Keep.NOTHING else self._least_for_other_stages(size, keep)
         preview = self._preview_peak(request)
         least_between_steps = _larger(preview, self._upscaler_peak(request, offload=True))
         placement, execution = self._place_transformer(
             estimator, tokens, waiting, _larger(reserve, least_between_steps)
         )
         denoising = _larger(estimator.peak(placement, tokens, execution), estimator.held(placement) + preview)
-        transformer_held = _NOTHING if keep is Keep.NOTHING else estimator.held(placement)
+        transformer_held = NO_MEMORY if keep is Keep.NOTHING else estimator.held(placement)
         spare_vram = self.machine.left_beside().vram - max(denoising.vram, transformer_held.vram + reserve.vram)
 
         # A decoder or text encoder that is kept stays on the device only if all of it fits beside every stage's peak.
@@ -212,11 +100,11 @@ class Planner:
         crowded = keep is not Keep.NOTHING and spare_vram < decoder_blocks.count * decoder_blocks.each
         room = self.machine.left_beside(transformer_held + waiting)
         decoding = self._decoding_planner.plan(*size, room, offload=self.machine.offload or crowded)
-        decoder_held = _NOTHING if keep is Keep.NOTHING else decoding.held
+        decoder_held = NO_MEMORY if keep is Keep.NOTHING else decoding.held
 
-        beside_encoders = transformer_held + decoder_held if keep is Keep.EVERYTHING else _NOTHING
+        beside_encoders = transformer_held + decoder_held if keep is Keep.EVERYTHING else NO_MEMORY
         text_layers = self._place_text_layers(keep, beside_encoders, spare_vram - decoder_held.vram)
-        text_held = self._text_layers.held(text_layers) if keep is Keep.EVERYTHING else _NOTHING
+        text_held = self._text_layers.held(text_layers) if keep is Keep.EVERYTHING else NO_MEMORY
 
         encoders = {TEXT_ENCODER: self._text_peak(text_layers)}
         if self._conditioning_vram:
@@ -251,20 +139,35 @@ class Planner:
             details[UPSCALING] = f"activations: {'in RAM' if offloads_upscaler else 'resident'}"
         peaks[DENOISING] = denoising
         peaks[DECODING] = decoding.peak + transformer_held + text_held + waiting
-        stages = [self.machine.stage(name, peak, details[name]) for name, peak in peaks.items()]
-        ahead = blocks_ahead, decoder_ahead, self.machine.reads_ahead
-        return Plan(stages, text_layers, placement, execution, decoding.plan, keep, *ahead, offloads_upscaler)
+        keeps_parts = keep is Keep.EVERYTHING and self._has_room_for_parts(peaks.values())
+        parts = self._parts_memory if keeps_parts else NO_MEMORY
+        return Plan(
+            [self.machine.stage(name, peak + parts, details[name]) for name, peak in peaks.items()],
+            text_layers,
+            placement,
+            execution,
+            decoding.plan,
+            keep,
+            reads_blocks_ahead=blocks_ahead,
+            reads_decoder_ahead=decoder_ahead,
+            prepares_vaes=self.machine.reads_ahead,
+            keeps_parts=keeps_parts,
+            offloads_upscaler=offloads_upscaler,
+        )
+
+    def _has_room_for_parts(self, stages: Iterable[MemorySize]) -> bool:
+        return not self.machine.offload and self._can_read_ahead(self._parts_memory, stages)
 
     def _upscaler_peak(self, request: Request, *, offload: bool) -> MemorySize:
         if not self.extras.upscaler:
-            return _NOTHING
+            return NO_MEMORY
         size = request.windows[0].frames, request.height, request.width
         return upscaler.peak_memory(self.extras.upscaler, *size, self.machine.device, offload=offload)
 
     def _preview_peak(self, request: Request) -> MemorySize:
         """Return what a full-size preview takes between steps, with the sampler's latents."""
         if not self.extras.preview_vae:
-            return _NOTHING
+            return NO_MEMORY
         frames = request.windows[0].frames
         work = tiny_vae.work_bytes(self.extras.preview_vae, request.height, request.width)
         pixels = spec.latent_lengths(frames)[0] * request.width * request.height * _RGB
@@ -354,6 +257,18 @@ class Planner:
     def _audio_decoder_memory(self) -> MemorySize:
         ram = sum(vae.layer_spec(*audio_vae.DECODER).stored_bytes for vae in self.vaes[1:])
         return MemorySize(0, ram if self.machine.reads_ahead else 0)
+
+    @cached_property
+    def _parts_memory(self) -> MemorySize:
+        """The VRAM of all that the text encoder and the VAEs load whole. A later call may use any of it."""
+        video = self.vaes[0]
+        parts = [
+            self.encoder.layer_spec(text_encoder.VISION_TOWER),
+            video.layer_spec(*video_encoder.ENCODER),
+            video.layer_spec(*video_decoder.AROUND_BLOCKS, without=BLOCKS),
+            *(audio.layer_spec(*part) for audio in self.vaes[1:] for part in (audio_vae.ENCODER, audio_vae.DECODER)),
+        ]
+        return MemorySize(sum(part.stored_bytes for part in parts), 0)
 
     @cached_property
     def _decoding_planner(self) -> DecodingPlanner:

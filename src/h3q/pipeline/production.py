@@ -103,7 +103,7 @@ class Production:
         """Return the plan for a call, after freeing any weights that don't suit it."""
         plan = self.plans[prepared]
         self.stages.planned = plan.stages
-        self.cache.drop_stale(prepared.models, plan.text_layers, plan.decoding.blocks)
+        self.cache.drop_stale(prepared.models, plan)
         return plan
 
     def _free_what_the_plan_lacks(self, job: Job, *, must_encode: bool) -> None:
@@ -166,14 +166,18 @@ class Production:
             assert prepared.models.upscaler is not None
             known = yield from upscale(self.stages, prepared.models.upscaler, plan, job, self.media[prepared])
 
+        self.cache.before_denoising(prepared.models, replace(plan, reads_decoder_ahead=self._may_read_decoder(job)))
+        yield from self.stages.run(DENOISING, self._denoise_windows(job, transformer, known))
+
+    def _may_read_decoder(self, job: Job) -> bool:
+        """Return whether the video decoder's blocks may arrive during a job's steps, and stay until they are needed."""
+        call = self.prepared[job].inputs.call
         is_audio_alone = not call.image and call.clip_format.video is None
         more_to_upscale = any(
             each.request.refines and not each.is_denoised for each in self.unwritten if each is not job
         )
-        if is_audio_alone or more_to_upscale or not all(each.reads_decoder_ahead for each in self.plans.values()):
-            plan = replace(plan, reads_decoder_ahead=False)
-        self.cache.before_denoising(prepared.models, plan)
-        yield from self.stages.run(DENOISING, self._denoise_windows(job, transformer, known))
+        every_plan_has_room = all(plan.reads_decoder_ahead for plan in self.plans.values())
+        return every_plan_has_room and not (is_audio_alone or more_to_upscale)
 
     def _denoise_windows(self, job: Job, transformer: Transformer, known: KnownStreams) -> Events[None]:
         """Run a job's remaining windows. Each is guided by the end of the latents so far."""

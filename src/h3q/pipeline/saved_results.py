@@ -69,7 +69,6 @@ def arithmetic_key(device: torch.device) -> Hashable:
         cuda.matmul.fp32_precision,
         cuda.matmul.allow_bf16_reduced_precision_reduction,
         cuda.flash_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
         cuda.mem_efficient_sdp_enabled(),
     )
     return _code_key(), backend_for(device).description, hardware, switches

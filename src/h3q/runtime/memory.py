@@ -32,6 +32,9 @@ class MemorySize:
         return MemorySize(self.vram - other.vram, self.ram - other.ram)
 
 
+NO_MEMORY = MemorySize(0, 0)
+
+
 def available_memory(
     device: torch.device,
     max_vram: float | None = None,

@@ -46,12 +46,12 @@ class PinnedBuffer:
         return self
 
 
-def pinned_like(tensor: Tensor) -> Tensor | None:
-    """Return pinned memory for a copy of a GPU's tensor, from PyTorch's pool, or None if the system has none left."""
+def pinned_like(tensor: Tensor, device: torch.device) -> Tensor | None:
+    """Return pinned memory for a copy to or from a GPU, from PyTorch's pool, or None if the system has none left."""
     try:
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     except RuntimeError:
-        _clear_cuda_error(tensor.device)
+        _clear_cuda_error(device)
         return None
 
 

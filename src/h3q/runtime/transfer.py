@@ -125,11 +125,19 @@ class WeightCopier:
             torch.cuda.current_stream(self._device).wait_stream(stream)
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return a contiguous copy on a device. The host doesn't wait for the work that is queued there, if it can pin."""
+    staged = pinned_like(tensor, device) if device.type == "cuda" and tensor.is_cpu else None
+    if staged is None:
+        return tensor.contiguous().to(device)
+    return staged.copy_(tensor).to(device, non_blocking=True)
+
+
 class HostCopy:
     """A tensor's copy to host memory, which goes on while the host launches more work."""
 
     def __init__(self, tensor: Tensor) -> None:
-        target = pinned_like(tensor) if tensor.is_cuda else None
+        target = pinned_like(tensor, tensor.device) if tensor.is_cuda else None
         self._copied: Event = None
         if target is None:
             self._target = tensor.cpu()

@@ -12,7 +12,7 @@ from h3q.models.dit.adaln import FEW_TIMESTEPS
 from h3q.models.dit.block import MODULATIONS
 from h3q.models.dit.execution import ExecutionConfig
 from h3q.models.dit.footprint import BlockFootprint
-from h3q.runtime.memory import MemorySize, StackFootprint, limit_for
+from h3q.runtime.memory import NO_MEMORY, MemorySize, StackFootprint, limit_for
 from h3q.runtime.offload import Placement
 
 # Down to 0.25 a smaller budget costs about 2%, which is less than streaming can. Below that it is the last resort.
@@ -115,7 +115,7 @@ class MemoryEstimator:
         step = blocks_in_flight + self.control.in_flight(placement.control) + self.activations(tokens, execution, batch)
         # The refiner and AdaLN run before the residual stream exists. Compiling holds a block and a refiner's at once.
         before_step = self.refiner.in_flight(placement.refiner) + blocks_in_flight // 2
-        adaln = MemorySize(0, 0)
+        adaln = NO_MEMORY
         if self.adaln:
             adaln = MemorySize(self.adaln.in_flight(Placement()), self.adaln.held(Placement()).ram)
         if self.reads_adaln_at_every_step:

@@ -203,11 +203,11 @@ class Transformer(DiffusersAdapter):
         return AttentionMetadata(Rotary(angles.cos(), angles.sin()), batch)
 
     def _refined_text(self, states: Tensor) -> Tensor:
-        """Project and refine a prompt's states. A refiner that is streamed runs only once for each prompt."""
+        """Project and refine a prompt's states. That is done only once if they or the refiner are on the host."""
         if self._latest_text and torch.equal(self._latest_text[0], states.cpu()):
             return self._latest_text[1].to(self.device)
         text = self._refine(self.condition_proj(states.to(self.device, self.dtype)), self.refiner)
-        if _is_streamed(self.refiner):
+        if _is_streamed(self.refiner) or states.device != self.device:
             self._latest_text = states.to("cpu", copy=True), text.cpu()
         return text
 

@@ -22,7 +22,7 @@ from h3q.pipeline.stage import StageRunner
 from h3q.quality.check.report import ShortcutCheck, StepCheck
 from h3q.quality.check.step import StepRunner, Timed, Variant
 from h3q.quality.check.subject import Subject
-from h3q.runtime.memory import MemorySize, limit_for
+from h3q.runtime.memory import NO_MEMORY, MemorySize, limit_for
 from h3q.runtime.offload import LayerOffloader, Placement
 from h3q.sampling.latents import Latents
 from h3q.sampling.packing import TEXT_TAG, TextEmbedding
@@ -70,7 +70,7 @@ class _Measurement:
         executions = [replace(execution, cache=1.0) for execution in executions]
         room = engine.machine().left_beside()
         self.stored_plan = None
-        beside = MemorySize(0, 0)
+        beside = NO_MEMORY
         if subject.stored_loader:
             self.stored_plan = self._plan(subject.stored_loader, [subject.default], room)
             stored = subject.stored_loader.memory_estimator(engine.device).blocks  # these pass by, to be compared
