@@ -96,7 +96,7 @@ def test_a_video_keeps_its_shape_length_and_sound(pipeline, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_lora", [False, True])
-def test_one_run_gives_the_bits_of_two(pipeline, latents, regenerate, tmp_path, has_lora):
+def test_one_run_gives_the_bits_of_two(pipeline, small, latents, regenerate, tmp_path, has_lora):
     loras = [regenerate] if has_lora else []
     in_two = pipeline.upscale(latents, tmp_path / "a.mkv", scale=1.5, loras=loras)
     options = SMALL | {"upscale": 1.5, "upscale_strength": None if has_lora else 0.6}
@@ -112,6 +112,7 @@ def test_one_run_gives_the_bits_of_two(pipeline, latents, regenerate, tmp_path, 
 
     assert check().first_pass.tokens == check(upscale=0).request.tokens < check().request.tokens
     assert (check().steps, check(upscale=0).steps) == (6, 3)
+    assert same_latents(pipeline.generate(None, tmp_path / "e.wav", from_clip=in_one.path, loras=loras), small)
 
 
 @pytest.mark.slow

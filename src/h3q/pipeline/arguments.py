@@ -14,6 +14,7 @@ from h3q.media.image_files import IMAGE_FORMATS, check_image_name
 from h3q.options import flag_of, options_of, updated
 from h3q.pipeline.call import Call, Shot
 from h3q.pipeline.latents import is_latents_file, load_latents
+from h3q.pipeline.passes import without_regenerate
 from h3q.pipeline.record import ClipRecord, read_clip_settings, read_record
 from h3q.pipeline.reuse import check_names_no_file, check_same_files
 from h3q.pipeline.shot_list import CONTINUES, read_shot_list
@@ -129,11 +130,14 @@ class CallParser:
         """Return a call with a clip's prompt and options, except for those that are given."""
         record = read_record(clip)
         is_turned_off = updated(config.EditConfig(), options).upscale == 0
-        if is_turned_off or format_of(path).video is None:  # the sound is that of the first pass
+        is_audio_alone = format_of(path).video is None  # the sound is that of the first pass
+        stops_after_first_pass = "upscale" in record.options and (is_turned_off or is_audio_alone)
+        if stops_after_first_pass:
             unscaled = {name: value for name, value in record.options.items() if not name.startswith("upscale")}
             record = record._replace(options=unscaled)
         prompts, options = self._as_recorded(record, prompts, options, keeps_quality=_same_codec(clip, path))
-        return self._call(prompts, path, options, origin=record, other_files=(clip,))
+        call = self._call(prompts, path, options, origin=record, other_files=(clip,))
+        return without_regenerate(call) if stops_after_first_pass else call
 
     def _as_recorded(
         self, record: ClipRecord, prompts: Sequence[str], options: Options, *, keeps_quality: bool

@@ -34,9 +34,14 @@ def load_passes(call: Call) -> list[Inputs]:
         return [inputs]
 
     regenerate = tuple(filter(_is_regenerate, call.adapters.loras))
-    others = tuple(lora for lora in call.adapters.loras if lora not in regenerate)
-    first = replace(inputs, call=replace(call, adapters=replace(call.adapters, loras=others)))
+    first = replace(inputs, call=without_regenerate(call))
     return [first, _refining_pass(first, regenerate)]
+
+
+def without_regenerate(call: Call) -> Call:
+    """Return a call without Regenerate's LoRA, which is only for the second pass."""
+    others = tuple(lora for lora in call.adapters.loras if not _is_regenerate(lora))
+    return replace(call, adapters=replace(call.adapters, loras=others))
 
 
 def _is_regenerate(lora: LoraFile) -> bool:
