@@ -10,7 +10,7 @@ from torch import Tensor
 from h3q.arithmetic import ceil_div
 from h3q.kernels.activations import LARGEST_CODE, MIN_SCALE
 from h3q.kernels.attention8 import rotation, score_scale
-from h3q.kernels.elementwise import divided, pairwise_sum
+from h3q.kernels.elementwise import divided
 from h3q.kernels.tiles import Tiles
 from h3q.kernels.triton import elementwise
 from h3q.kernels.triton.launch import is_amd, launch, unit_stride
@@ -67,7 +67,11 @@ def quantize(
     )  # fmt: skip
     q_codes, q_scale = _quantize_rotated(q, queries, None)
     k_codes, k_scale = _quantize_rotated(k, keys, summary.k_rotated_centre)
-    v_offset = summary.v_centre + divided(pairwise_sum(lost, 1)[:, 0], tokens)
+    v_offset = torch.empty_like(v_scale)
+    launch(
+        _offset_kernel, (batch * heads,), v.device,
+        lost, summary.v_centre, v_offset, count, tokens, DIM=head_dim, STEP=64, num_warps=8,
+    )  # fmt: skip
     return Inputs(q_codes, k_codes, v_codes, queries, keys, Scales(q_scale, k_scale, v_scale, v_offset))
 
 
@@ -171,3 +175,23 @@ def _values_kernel(
     codes = elementwise.to_codes(v, codes_ptr.dtype.element_ty)
     tl.store(lost_ptr + number * DIM + channel, tl.sum(v - codes.to(tl.float32), 0) * scale)
     tl.store(codes_ptr + number * TILE * DIM + channel[None, :] * TILE + key[:, None], codes)
+
+
+@triton.jit(do_not_specialize=["count", "tokens"])
+def _offset_kernel(
+    lost_ptr: tl.tensor,
+    centre_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    count: tl.tensor,
+    tokens: tl.tensor,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Add to one head's centre of V the mean of what rounding took."""
+    head = tl.program_id(0).to(tl.int64)
+    tile = tl.arange(0, STEP)[:, None]
+    channel = tl.arange(0, DIM)
+    lost = tl.zeros((STEP, DIM), tl.float32)
+    for start in range(0, count, STEP):
+        lost += tl.load(lost_ptr + (head * count + start + tile) * DIM + channel[None, :], start + tile < count, 0.0)
+    tl.store(offset_ptr + head * DIM + channel, tl.load(centre_ptr + head * DIM + channel) + tl.sum(lost, 0) / tokens)

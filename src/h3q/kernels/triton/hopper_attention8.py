@@ -1,7 +1,7 @@
 """Dense 8-bit attention for Hopper, in Gluon.
 
 Three warpgroups share a program and its loads. Each takes 64 queries, and while one works on its scores the others
-keep the tensor cores busy.
+keep the tensor cores busy. They take turns at the product with V, which keeps them out of step with one another.
 """
 
 from torch import Tensor
@@ -18,6 +18,11 @@ from h3q.kernels.triton.softmax import LOWEST, rescale
 
 GROUPS = gl.constexpr(3)
 STAGES = gl.constexpr(4)
+
+# A turn is a named barrier of two warpgroups' threads: the one that waits, and the one before it.
+_FIRST_TURN = gl.constexpr(8)  # Triton uses the lower numbers
+_WAIT_FOR_TURN = gl.constexpr("bar.sync $1, 256;")
+_GIVE_TURN = gl.constexpr("bar.arrive $1, 256;")
 
 
 def attend(inputs: Inputs, out: Tensor) -> None:
@@ -111,6 +116,8 @@ def _attend(work: gl.tuple, GROUP: gl.constexpr) -> None:
     top = gl.full((ROWS,), LOWEST, gl.float32, BY_ROW)
     level = top
     mbarrier.wait(q_full.index(0), 0)
+    if GROUP == GROUPS - 1:
+        _turn(_GIVE_TURN, 0)
     for tile in range(tiles):
         k_scale = gl.load(k_scale_ptr + tile)
         stage = hopper.filled(full, tile)
@@ -118,11 +125,15 @@ def _attend(work: gl.tuple, GROUP: gl.constexpr) -> None:
         scale = q_scale * k_scale
         top, level, factor = rescale(gl.max(scores, 1).to(gl.float32) * scale, top, level)
         weights = to_weights(scores, scale, TOP_CODE - level, OUT)
+        _turn(_WAIT_FOR_TURN, GROUP)
         part = product(weights, v_tiles.index(stage), gl.float32, OUT)
         sums = product(for_summing(weights), one_tiles.index(stage), gl.float32, SUMS)
-        part, sums = warpgroup_mma_wait(0, [part, sums])
+        part, sums, factor = warpgroup_mma_wait(0, [part, sums, factor])
+        _turn(_GIVE_TURN, (GROUP + 1) % GROUPS)
         mbarrier.arrive(empty.index(stage))
         total, mass = hopper_softmax.accumulate(total, mass, factor, part, sums)
+    if GROUP == 0:  # takes the last turn that was given, so that no barrier is left half open
+        _turn(_WAIT_FOR_TURN, 0)
 
     out = hopper_softmax.output(total, mass, scales, head)
     slot = first_slot + gl.arange(0, ROWS, gl.SliceLayout(1, OUT))
@@ -130,3 +141,10 @@ def _attend(work: gl.tuple, GROUP: gl.constexpr) -> None:
     # Padding repeats a real query, so it stores the same result again.
     out_ptr += gl.load(rows_ptr + slot, slot < slots).to(gl.int64)[:, None] * token_stride + channel[None, :]
     gl.store(out_ptr, out.to(out_ptr.dtype.element_ty), (slot < slots)[:, None])
+
+
+@gluon.jit
+def _turn(INSTRUCTION: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """Wait for a warpgroup's turn, or give it."""
+    barrier = gl.to_tensor(_FIRST_TURN + GROUP)
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,n", [barrier], dtype=gl.int32, is_pure=False, pack=1)
