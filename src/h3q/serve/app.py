@@ -36,6 +36,7 @@ from h3q.serve.timing import percent_done
 
 log = logging.getLogger(__name__)
 
+_FILE_CHUNK_BYTES = 2**20  # each is read on another thread, so the default 64 KiB is several times slower
 _CHECKS_AT_ONCE = 4  # each may hold a body and its decoded media in memory
 _SYNC_POLL_SECONDS = 0.05
 _ASPECT_RATIOS = ((21, 9), (16, 9), (4, 3), (1, 1), (3, 4), (9, 16))
@@ -180,7 +181,9 @@ class Routes:
 def _file_reply(job_id: str, path: Path) -> Response:
     media_type = _MEDIA_TYPES.get(path.suffix, "application/octet-stream")
     name = f"{job_id}-{path.name}".replace("-clip-0", "")
-    return FileResponse(path, 200, _KEPT_BY_BROWSERS, media_type, filename=name, content_disposition_type="inline")
+    reply = FileResponse(path, 200, _KEPT_BY_BROWSERS, media_type, filename=name, content_disposition_type="inline")
+    reply.chunk_size = _FILE_CHUNK_BYTES
+    return reply
 
 
 def _page_routes() -> APIRouter:
