@@ -70,10 +70,9 @@ def time_the_command(folder, more, scratch):
     show("dry run", command(2, "--dry-run"), torch_alone[0])
     warm = json.loads(run("-c", WARM_RUN, *generate, *more, "-p", PROMPT * 3)[2].stdout)
     print("warm run:", ", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in warm.items()))
-    for name in ("a new prompt", "the same prompt"):
-        figures = command(4)
-        show(name, figures, torch_alone[0] + warm["all"])
-        print("   ", *(line for line in figures[2].stderr.splitlines() if " s, " in line), sep="\n    ")
+    figures = command(4)
+    show("from the shell", figures, torch_alone[0] + warm["all"])
+    print(*(f"    {line}" for line in figures[2].stderr.splitlines() if " s, " in line), sep="\n")
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--max-vram", type=float, nargs="+", required=True)
     parser.add_argument("--max-ram", type=float)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--frames", type=int, default=124)
     parser.add_argument("--task", choices=("t2va", "fl2va", "ref2va"), default="t2va")
     parser.add_argument("--transformer", default="transformer")

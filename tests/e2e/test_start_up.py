@@ -10,7 +10,6 @@ import threading
 import weakref
 from contextlib import closing
 from itertools import islice
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,7 +24,7 @@ from h3q.models.dit.adaln import StoredAdaLN
 from h3q.pipeline import saved_results
 from h3q.pipeline.machine import Machine
 from h3q.pipeline.stage import StageRunner
-from h3q.runtime import background, transfer
+from h3q.runtime import transfer
 from h3q.runtime.background import ReadAhead
 from support.media_files import write_media
 from support.runs import SMALL, count_calls, same_latents, write_lora
@@ -209,19 +208,6 @@ def test_smaller_parts_stay_loaded_only_while_the_plan_has_room(files, reading_a
     freed = pipeline.generate("A hen.", tmp_path / "b.mp4", **options)
     assert (freed.plan.keeps_parts, {"visual", "decoder", "dec_in_proj"} <= set(read)) == (False, True)
     assert freed.path.read_bytes() == kept.path.read_bytes()
-
-
-def test_an_import_between_launches_leaves_python_as_it_was(tmp_path, monkeypatch):
-    (tmp_path / "quick_library.py").write_text("VALUE = 3")
-    (tmp_path / "broken_library.py").write_text("raise KeyError")
-    monkeypatch.syspath_prepend(tmp_path)
-    finders = list(sys.meta_path)
-    background.wait_between_launches(SimpleNamespace(synchronize=lambda: None))  # and the host never waits again
-    background.import_between_launches("quick_library")
-    assert sys.modules.pop("quick_library").VALUE == 3
-    with pytest.raises(KeyError):
-        background.import_between_launches("broken_library")
-    assert sys.meta_path == finders
 
 
 def test_a_fault_while_reading_ahead_is_met_in_its_own_stage(files, reading_ahead, tmp_path, monkeypatch, caplog):

@@ -20,7 +20,6 @@ from h3q.pipeline.events import Event, Progress, StepDone
 from h3q.pipeline.jobs import Job
 from h3q.pipeline.plan import DENOISING
 from h3q.pipeline.stage import Events
-from h3q.runtime.background import wait_between_launches
 from h3q.sampling.known import Inpainting, KnownStreams
 from h3q.sampling.latents import Latents, audio_to_rows, rows_to_latents, video_to_rows
 from h3q.sampling.noise import noised_condition, starting_noise
@@ -43,7 +42,7 @@ class _Pacer:
         if self._device.type == "cuda":
             self._launched.append(torch.cuda.current_stream(self._device).record_event())
             if len(self._launched) > self._lead:
-                wait_between_launches(self._launched.popleft())
+                self._launched.popleft().synchronize()
 
 
 @dataclass(frozen=True)

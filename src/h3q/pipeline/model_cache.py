@@ -23,7 +23,7 @@ from h3q.pipeline.lru import LruCache
 from h3q.pipeline.opening import ModelOpener, Models
 from h3q.pipeline.plan import Plan
 from h3q.pipeline.saved_results import ADALN_RESULTS, PromptCache, arithmetic_key
-from h3q.runtime.background import LIBRARY_LOCK, ReadAhead, import_between_launches, in_background
+from h3q.runtime.background import LIBRARY_LOCK, ReadAhead, in_background
 from h3q.runtime.offload import LayerOffloader, Placement
 from h3q.sampling.packing import EncodedCondition
 
@@ -62,6 +62,12 @@ class _ArrivingStack:
             return self._read.result(on_waiting) if self._read else None
         finally:
             self.cancel()
+
+    def wait(self) -> None:
+        """Wait until no layers are on their way. Any thread may call this."""
+        read = self._read
+        if read:
+            read.wait()
 
     def cancel_unless(self, source: object, placement: Placement) -> None:
         if self._source is not source or self._placement != placement:
@@ -147,7 +153,8 @@ class ModelCache:
             load = partial(LayerOffloader, video_decoder.block_specs(models.video_vae))
             self._arriving_decoder.start(models.video_vae, plan.decoding.blocks, load)
         if plan.prepares_vaes:
-            in_background(partial(_prepare_vaes, models), abandon_at_exit=True)  # Ctrl-C needn't wait for it
+            prepare = partial(_prepare_vaes, models, self._arriving_decoder)
+            in_background(prepare, abandon_at_exit=True)  # Ctrl-C needn't wait for it
 
     def text_layers(
         self, encoder: Component, placement: Placement, on_layer: Callable[[], None]
@@ -230,7 +237,7 @@ def _serves(loaded: _LoadedStack, component: Component, placement: Placement) ->
     return loaded.component is component and loaded.layers.placement == placement
 
 
-def _prepare_vaes(models: Models) -> None:
+def _prepare_vaes(models: Models, decoder: _ArrivingStack) -> None:
     """Import diffusers, build the VAEs, and read the audio decoder. What fails here fails again when it is needed."""
 
     def build() -> Any:
@@ -238,6 +245,7 @@ def _prepare_vaes(models: Models) -> None:
             audio.keep_in_ram(*audio_vae.DECODER)
         return [vae.model for vae in models.vaes]
 
+    decoder.wait()  # together, the two would take the GIL from the steps twice as often
     with LIBRARY_LOCK:
-        import_between_launches(VAE_LIBRARY)
+        import_module(VAE_LIBRARY)
     in_background(build)

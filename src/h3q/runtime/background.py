@@ -2,12 +2,10 @@
 
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Generic, TypeVar
 
 import torch
@@ -16,10 +14,10 @@ from h3q.libraries import LIBRARY_LOCK as LIBRARY_LOCK
 
 Result = TypeVar("Result")
 
-# Every PyTorch call gives up the GIL. Python's usual 5 ms to get it back from a busy thread would starve the GPU.
-_SWITCH_SECONDS = 5e-4
+# Each of a block's 150 PyTorch calls gives up the GIL, and waits this long to get it back from a busy thread. Python's
+# usual 5 ms, or even a tenth of that, would starve the GPU.
+_SWITCH_SECONDS = 1e-5
 _POLL_SECONDS = 0.05
-_LAUNCH_SECONDS = 0.02  # more than the host takes to launch a block
 
 
 class _QuickSwitching:
@@ -66,51 +64,6 @@ def in_background(work: Callable[[], Result], *, abandon_at_exit: bool = False) 
     return outcome
 
 
-class _ImportGate:
-    """Holds one thread's imports back while the host launches a block, and lets them go on while it waits for the GPU.
-
-    An import is all Python. Beside it, each of a block's hundreds of PyTorch calls would have to win the GIL back.
-    """
-
-    def __init__(self) -> None:
-        self.importer: threading.Thread | None = None
-        self._host_is_waiting = threading.Event()
-        self._launching_until = 0.0
-
-    def wait_for(self, event: torch.cuda.Event) -> None:
-        self._host_is_waiting.set()
-        try:
-            event.synchronize()
-        finally:
-            self._host_is_waiting.clear()
-            self._launching_until = time.monotonic() + _LAUNCH_SECONDS
-
-    def find_spec(self, *request: object) -> None:
-        """Find no module. Python asks before it imports each one, which is the moment to pause."""
-        if threading.current_thread() is self.importer:
-            self._host_is_waiting.wait(self._launching_until - time.monotonic())
-
-
-_import_gate = _ImportGate()
-
-
-def wait_between_launches(event: torch.cuda.Event) -> None:
-    """Wait for the GPU to reach an event. ``import_between_launches`` goes on meanwhile."""
-    _import_gate.wait_for(event)
-
-
-def import_between_launches(module: str) -> None:
-    """Import a module without slowing the thread that launches the GPU's work. Hold ``LIBRARY_LOCK`` to call it."""
-    if module in sys.modules:
-        return
-    _import_gate.importer = threading.current_thread()
-    sys.meta_path = [_import_gate, *sys.meta_path]  # a new list, since other threads may be going through the old one
-    try:
-        import_module(module)
-    finally:
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not _import_gate]
-
-
 class _Cancelled(Exception):
     """Raised inside a read whose result is no longer wanted."""
 
@@ -140,6 +93,10 @@ class ReadAhead(Generic[Result]):
         while not wait([self._outcome], _POLL_SECONDS).done:
             on_waiting()
         return self._outcome.result()
+
+    def wait(self) -> None:
+        """Wait until the read has ended, however it did."""
+        wait([self._outcome])
 
     def cancel(self) -> None:
         """Stop within a layer, and free what an unfinished read has loaded."""
