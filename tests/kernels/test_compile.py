@@ -188,6 +188,23 @@ def test_rarer_dtypes_fit(architecture):
     assert_fit(kernels, architecture)
 
 
+def test_compiling_side_by_side_loads_each_kind_of_kernel_and_launches_none():
+    from triton.runtime import JITFunction, driver
+
+    from h3q.kernels.triton.launch import compiling_side_by_side
+
+    real_run = JITFunction.run
+    with compiling(89), mock.patch.object(JITFunction, "run", real_run):
+        fake = driver.active
+        fake.utils.get_device_properties.return_value = {"max_shared_mem": 99 * 1024}
+        fake.utils.load_binary.return_value = ("module", "function", 32, 0, 1024)
+        with compiling_side_by_side():
+            multiply_int8()
+            multiply_int8()
+    assert fake.utils.load_binary.call_count == 3  # the quantizer, and a product with each epilogue
+    fake.launcher_cls.return_value.assert_not_called()
+
+
 def test_every_gguf_type_compiles():
     import gguf
 

@@ -83,7 +83,7 @@ def precompile(kernels: Sequence[tuple[str, Variant]], device: torch.device, *, 
         from h3q.kernels.selftest.cases import cases_for
         from h3q.kernels.triton.launch import compiling_side_by_side
 
-        with compiling_side_by_side(launch_after=False):
+        with compiling_side_by_side():
             for operation, variant in kernels:
                 for case in cases_for(operation, variant, device, thorough):
                     case.kernel()

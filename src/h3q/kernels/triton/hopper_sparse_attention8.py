@@ -124,8 +124,7 @@ def _load_jobs(
     while job < jobs:
         following = gl.atomic_add(next_job_ptr, 1, sem="relaxed")
         count = gl.load(lists.counts + job // PARTS)
-        # A list is empty if `compiling_side_by_side` runs this before the routing.
-        if (gl.load(sizes_ptr + job % units) > 0) & (count > 0):
+        if gl.load(sizes_ptr + job % units) > 0:
             _hand_over(rings[0], turn, job)
             mbarrier.expect(q_full.index(0), ROWS * q_tile.shape[1])
             hopper.load(sources[0], [job * ROWS, 0], q_full.index(0), q_tile)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -22,8 +22,8 @@ _MOST_AMD_WARPS = 16  # a program has at most 1,024 threads, and MI300's warps h
 _COMPILER_THREADS = 8
 _ALIGNMENT = 16  # bytes
 
-# One launch of each kind, as a function of whether it should only compile. None unless launches are being held back.
-_HeldLaunches = dict[str, Callable[[bool], None]]
+# For each kind of launch, the function that compiles and loads its kernel. None unless launches are being held back.
+_HeldLaunches = dict[str, Callable[[], None]]
 _held: ContextVar[_HeldLaunches | None] = ContextVar("held launches", default=None)
 _settled: set[int] = set()  # the ids of functions whose cache keys are fixed
 
@@ -41,32 +41,38 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         options = {name: value for name, value in options.items() if name not in _NVIDIA_OPTIONS}
         options["num_warps"] = min(options.get("num_warps", 4), _MOST_AMD_WARPS)
 
-    def run(compile_only: bool) -> None:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel.run(*args, grid=grid, warmup=compile_only, **options)
+    def compile_and_load() -> None:
+        with _on(device):
+            compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+            with suppress(Exception):  # a kernel that can't be loaded says so when it is launched
+                _ = compiled.run  # asking for the launcher builds it
 
     held = _held.get()
     if held is None:
-        run(False)
+        with _on(device):
+            kernel.run(*args, grid=grid, warmup=False, **options)
     else:
-        held.setdefault(f"{id(kernel)} {options} {_dtypes(args)}", run)
+        held.setdefault(f"{id(kernel)} {options} {_dtypes(args)}", compile_and_load)
+
+
+def _on(device: torch.device) -> torch.cuda.device:
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
 @contextmanager
-def compiling_side_by_side(launch_after: bool = True) -> Iterator[None]:
-    """Hold back the launches of a throwaway run, then compile one of each kind in parallel.
+def compiling_side_by_side() -> Iterator[None]:
+    """Hold back the launches of a throwaway run, then compile and load one kernel of each kind, in parallel.
 
-    With ``launch_after`` each also runs, which builds its launcher. They run in no order, so results are meaningless.
+    None is launched, since Triton's launcher can crash the process while other threads are loading kernels.
     """
     held: _HeldLaunches = {}
     with _holding(held):
         yield
-    compile_only = not launch_after
     with ThreadPoolExecutor(min(_COMPILER_THREADS, os.cpu_count() or 1)) as pool:
-        runs = {pool.submit(run, compile_only): run for run in held.values()}
-    for future, run in runs.items():
-        if future.exception():  # some Pythons' parsers fail when threads interleave; a real fault fails again here
-            run(compile_only)
+        attempts = {pool.submit(work): work for work in held.values()}
+    for attempt, work in attempts.items():
+        if attempt.exception():  # some Pythons' parsers fail when threads interleave; a real fault fails again here
+            work()
 
 
 @contextmanager

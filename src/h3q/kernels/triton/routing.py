@@ -49,8 +49,7 @@ def route(q_means: Tensor, summary: Summary, pattern: Pattern) -> tuple[Lists, T
         PRECISION="ieee" if is_amd() else "tf32x3", num_warps=4, num_stages=1,
     )  # fmt: skip
     listed = units.sizes.new_empty((heads, count, len(units.sizes)))
-    # Zeros keep the attention kernel in bounds when `compiling_side_by_side` runs it first.
-    counts = units.sizes.new_zeros((heads, count))
+    counts = units.sizes.new_empty((heads, count))
     block = max(_TILES_PER_WARP, triton.next_power_of_2(count))
     launch(
         _lists_kernel, (count, heads), q_means.device,
