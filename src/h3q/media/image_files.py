@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from PIL import ExifTags, Image
-from PIL.PngImagePlugin import PngInfo
 
 from h3q.config import DEFAULT_IMAGE_QUALITY
 from h3q.errors import H3QError
@@ -14,7 +13,6 @@ IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"
 
 _JPEG_COMMENT_BYTES = 65_000  # one segment's worth. A longer comment takes several
 _JPEG_COMMENT_MARKER = b"\xff\xfe"
-_FAST_COMPRESSION = 1
 
 
 def check_image_name(path: Path, quality: int | None) -> None:
@@ -29,12 +27,12 @@ def check_image_name(path: Path, quality: int | None) -> None:
 def encode_image(image: Image.Image, suffix: str, comment: str, quality: int | None) -> bytes:
     """Return the contents of an image's file. The comment must be ASCII."""
     kind = IMAGE_FORMATS[suffix.lower()]
-    settings: dict[str, Any] = {"quality": quality or DEFAULT_IMAGE_QUALITY}
     if kind == "PNG":
-        texts = PngInfo()
-        texts.add_text("Comment", comment, zip=True)
-        settings = {"pnginfo": texts, "compress_level": _FAST_COMPRESSION}
-    elif kind == "WEBP":
+        from h3q.media.png import encode_png  # which imports NumPy, as `h3q --help` must not
+
+        return encode_png(image, {"Comment": comment})
+    settings: dict[str, Any] = {"quality": quality or DEFAULT_IMAGE_QUALITY}
+    if kind == "WEBP":
         settings["exif"] = Image.Exif()
         settings["exif"][ExifTags.Base.ImageDescription] = comment
     else:

@@ -10,13 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from h3q.errors import H3QError
 from h3q.media.comment import png_texts
 from h3q.media.image import load_image
+from h3q.media.png import encode_png
 from h3q.media.track import Track
 from h3q.media.write import ChunkWriter, in_background, write_audio
 from h3q.outputs import check_output
@@ -24,7 +23,6 @@ from h3q.spec import MAX_FRAMES
 
 _NUMBER = re.compile(r"%(0[1-9])?d")
 _SOFTWARE = "h3q"
-_FAST_COMPRESSION = 1
 
 
 @dataclass(frozen=True)
@@ -57,9 +55,7 @@ class PngSequence:
     @contextmanager
     def writing(self, audio: Track | None, comment: str, *, force: bool) -> Iterator[ChunkWriter]:
         """Yield a function that takes the next chunk of frames. The files get their names only once all are written."""
-        texts = PngInfo()
-        texts.add_text("Software", _SOFTWARE)
-        texts.add_text("Comment", comment, zip=True)
+        texts = {"Software": _SOFTWARE, "Comment": comment}
         try:
             self.pattern.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(".partial", ".", self.pattern.parent) as name:
@@ -69,8 +65,7 @@ class PngSequence:
                 def save(chunk: Tensor) -> None:
                     for pixels in chunk:
                         frames.append(self.frame(len(frames) + 1))
-                        image = Image.fromarray(pixels.numpy())
-                        image.save(staging / frames[-1].name, pnginfo=texts, compress_level=_FAST_COMPRESSION)
+                        (staging / frames[-1].name).write_bytes(encode_png(pixels.numpy(), texts))
 
                 with in_background(save) as write:
                     yield write
