@@ -3,7 +3,11 @@ from contextlib import ExitStack
 import pytest
 
 import h3q
-from support.servers import FakePipeline, serving
+
+for package in ("fastapi", "uvicorn", "httpx2"):
+    pytest.importorskip(package, reason="the server's tests need the dev install")
+
+from support.servers import FakePipeline, serving  # noqa: E402
 
 
 @pytest.fixture(autouse=True, scope="module")
