@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from numpy.typing import ArrayLike
+from PIL import Image
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _EIGHT_BIT_RGB = bytes((8, 2, 0, 0, 0))  # the depth, the colour type, and the usual methods
@@ -16,8 +16,8 @@ _UP_FILTER = 2  # each byte less the one above it
 _STRIP_ROWS = 64  # fixed, so that the file doesn't depend on the number of threads
 
 
-def encode_png(image: ArrayLike, texts: Mapping[str, str]) -> bytes:
-    """Return the contents of a PNG file for ``[height, width, 3]`` bytes, with some ASCII texts by name."""
+def encode_png(image: Image.Image | np.ndarray, texts: Mapping[str, str]) -> bytes:
+    """Return the contents of a PNG file for an RGB image, with some ASCII texts by name."""
     pixels = np.asarray(image)
     height, width, _ = pixels.shape
     rows = np.pad(pixels.reshape(height, -1), ((1, 0), (0, 0)))  # the filter sees zeros above the first
