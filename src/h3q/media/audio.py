@@ -51,7 +51,7 @@ def read_audio(path: Path) -> Tensor:
 def load_track(path: Path, seconds: float, rate: int | None) -> Track:
     """Return a file's audio until a little after ``seconds``, at a sample rate or else at its own.
 
-    If it starts after the file's video, it keeps that delay.
+    If it starts after the file's video, it keeps that delay. A lead-in before both the video and time 0 is left out.
     """
     notices = Notices(path)
     with opened(path) as container:
@@ -67,6 +67,8 @@ def load_track(path: Path, seconds: float, rate: int | None) -> Track:
         video_start = _video_start(path)
         if video_start is not None and origin - video_start > _JITTER_SECONDS:
             origin = video_start
+        elif video_start is not None:
+            origin = max(origin, min(video_start, 0))
         return _join(segments, origin, seconds, rate, notices)
 
 

@@ -14,8 +14,9 @@ import av
 from h3q.media.container import main_track, opened, packets_of
 
 # By FFmpeg's names for the container and the codecs. It would put more in an MP4 or MOV than players take.
+# Browsers play an MP4 with AC-3 or ALAC in silence.
 _HOLDS = {
-    "mp4": ("aac", "ac3", "eac3", "mp3", "alac", "flac", "opus"),
+    "mp4": ("aac", "mp3", "flac", "opus"),
     "mov": ("aac", "ac3", "eac3", "mp3", "alac", "pcm_[suf][0-9]*"),
     "webm": ("opus", "vorbis"),
     "matroska": ("*",),

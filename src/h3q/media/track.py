@@ -27,6 +27,10 @@ class Track(NamedTuple):
     def seconds(self) -> float:
         return self.samples.shape[1] / self.rate
 
+    @property
+    def nbytes(self) -> int:
+        return self.samples.nbytes + len(self.copy or b"")
+
     def at_rate(self, rate: int) -> "Track":
         """Return the same sound at another sample rate."""
         if rate == self.rate or not self.samples.numel():

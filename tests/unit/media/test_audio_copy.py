@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from h3q.media.audio import load_track
 from h3q.media.clip_formats import FORMATS
 from h3q.media.footage import Footage
 from h3q.media.notices import Notices
@@ -71,10 +72,19 @@ def test_sound_outside_the_frames_is_left_out(tmp_path):
     assert_same(audio_packets(written(clip, ".mkv")), during, shift=0.5)
 
 
+def test_a_copys_lead_in_does_not_delay_it_as_a_soundtrack(tmp_path):
+    clip = source(tmp_path / "a.mkv", "flac", pieces=[(0, 2)], first_frame=11)
+    start = round(11 / 24, 3)  # Matroska keeps milliseconds
+    expected = load_track(clip, 2, None).during(24 * start, 24 * start + 6).samples
+    heard = load_track(written(clip, ".mkv"), 2, None).during(0, 6).samples
+    assert torch.allclose(heard, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("codec", "pieces", "suffix", "own_codec"),
     [
         ("aac", [(0, 0.5)], ".webm", "opus"),
+        ("ac3", [(0, 0.5)], ".mp4", "aac"),
         ("pcm_s16le", [(0, 0.5)], ".mp4", "aac"),
         ("pcm_s16le", [(0, 0.1), (0.3, 0.2)], ".mkv", "flac"),
     ],
