@@ -59,7 +59,6 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 @torch.no_grad()
-@without_cudnn_attention()
 def encode_text(
     encoder: Component, layers: LayerOffloader[None], text: TextInput, on_layer: Callable[[], None] = lambda: None
 ) -> TextEmbedding:
@@ -75,7 +74,8 @@ def encode_text(
 
     for index, _ in enumerate(layers):  # which puts each layer's weights into the model
         try:
-            language_model.layers[index](states, cos, sin)
+            with without_cudnn_attention():  # which is global, so it mustn't last while `on_layer` yields
+                language_model.layers[index](states, cos, sin)
         finally:
             if index not in layers.resident:
                 encoder.unload(f"{LANGUAGE_LAYERS}.{index}")
@@ -92,7 +92,7 @@ def _insert_vision_(states: Tensor, encoder: Component, text: TextInput) -> _Add
     if not text.vision:
         return additions
     modality_ids = torch.tensor(text.modality_ids, device=states.device)
-    with encoder.loaded(states.device, VISION_TOWER) as model:
+    with encoder.loaded(states.device, VISION_TOWER) as model, without_cudnn_attention():
         for modality_id, (pixels, grids) in text.vision.items():
             seen = model.visual(pixels.to(states.device, states.dtype), grid_thw=grids.to(states.device))
             tokens = (modality_ids == modality_id).nonzero()[:, 0]

@@ -87,7 +87,7 @@ def prepare(engine: Engine, calls: Sequence[Inputs], found: Mapping[str, ModelPa
         check_same_models(origin, [each.models for each in resolved])
     workload = largest_workload([measure_workload(each.inputs, each.tokens) for each in resolved], clips)
     largest = max((each.request for each in resolved), key=lambda request: request.tokens)
-    machine = engine.machine(sum(each.inputs.media.nbytes for each in resolved))
+    machine = engine.machine(_media_bytes([each.inputs for each in resolved]))
 
     def setup(each: _Resolved) -> tuple[int, int, ExecutionConfig]:
         return id(each.models.loader), id(each.models.text_encoder), each.execution
@@ -120,6 +120,13 @@ def prepare(engine: Engine, calls: Sequence[Inputs], found: Mapping[str, ModelPa
         planner = planners[setup(each)]
         prepared.append(Prepared(each.inputs, each.models, each.request, each.tokens, notes, planner, largest, plan))
     return prepared
+
+
+def _media_bytes(calls: Sequence[Inputs]) -> int:
+    """Return the RAM of the media that some calls have read. Shots share their piece's soundtrack."""
+    tracks = (inputs.sources.assembly.track for inputs in calls)
+    sounds = {id(track.samples): track.nbytes for track in tracks if track}
+    return sum(inputs.media.nbytes for inputs in calls) + sum(sounds.values())
 
 
 def largest_plan(plans: Iterable[Plan]) -> Plan:

@@ -16,6 +16,7 @@ def test_a_streamed_layer_is_freed_once_it_has_run(model_folder, device):
     loaded = []
 
     def count_loaded():
+        assert torch.backends.cuda.cudnn_sdp_enabled()  # the caller's code runs here, under its own settings
         loaded.append(sum(not layer.mlp.up_proj.weight.is_meta for layer in encoder.model.language_model.layers))
 
     text = TextInput()

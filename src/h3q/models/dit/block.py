@@ -175,7 +175,7 @@ def _attend_in_groups(
         """Return ``[rows, heads, head_dim]``, in ``out`` if there is one."""
         apply_norm_rope_(qkv, norm_rope)
         q, k, v = qkv.unflatten(0, sequences).permute(2, 0, 3, 1, 4)
-        # h3q's own kernels have copied their inputs by the time they write, so Q's rows can take the result.
+        # h3q's own kernels have read a query by the time they write its row, so Q's rows can take the result.
         result: Tensor = q if out is None else out.unflatten(0, sequences).transpose(1, 2)
         if metadata.pattern:
             pooled = sparse_attention(q, k, v, result, metadata.pattern, int8=execution.int8)
