@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 GIB = 2**30
+FP32_BYTES = 4
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -14,6 +14,14 @@ def short_digest(*parts: bytes | memoryview | str) -> str:
     return digest.hexdigest()[:DIGITS]
 
 
+def source_digest(package: Path) -> str:
+    """Return a hash of all the Python files under a folder, for caches that must not outlast a change of code."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def short_file_digest(path: Path) -> str:
     """Return the ``short_digest`` of a file's contents, without holding them all."""
     with path.open("rb") as file:

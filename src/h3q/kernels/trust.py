@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from h3q.digests import source_digest
 from h3q.kernels import requirements
 
 if TYPE_CHECKING:
@@ -81,7 +82,4 @@ def _record(operation: str, variant: Variant, device: torch.device) -> Path:
 
 @cache
 def _sources_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return source_digest(Path(__file__).parent)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from h3q.checkpoint.io.container import read_json
 from h3q.errors import H3QError, one_line
-from h3q.runtime.background import LIBRARY_LOCK
+from h3q.libraries import LIBRARY_LOCK
 
 _INITIALIZERS = {"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_", "constant_", "zero_", "fill_"}
 

@@ -65,10 +65,9 @@ def load_track(path: Path, seconds: float, rate: int | None) -> Track:
             _notice_surround(segments, notices)
         origin = segments[0].start if segments else 0.0
         video_start = _video_start(path)
-        if video_start is not None and origin - video_start > _JITTER_SECONDS:
-            origin = video_start
-        elif video_start is not None:
-            origin = max(origin, min(video_start, 0))
+        if video_start is not None:
+            starts_late = origin - video_start > _JITTER_SECONDS
+            origin = video_start if starts_late else max(origin, min(video_start, 0))
         return _join(segments, origin, seconds, rate, notices)
 
 

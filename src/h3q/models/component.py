@@ -16,10 +16,10 @@ from h3q.checkpoint.io.stored import Stored
 from h3q.checkpoint.layouts.component_rows import dequantized
 from h3q.errors import H3QError
 from h3q.formats import codec
+from h3q.libraries import LIBRARY_LOCK
 from h3q.models.embedding import EMBEDDING
 from h3q.models.layer_spec import make_layer_spec
 from h3q.models.linear import Linear
-from h3q.runtime.background import LIBRARY_LOCK
 from h3q.runtime.offload import LayerSpec
 from h3q.runtime.transfer import Tensors
 

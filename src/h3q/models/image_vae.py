@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from h3q.arithmetic import FP32_BYTES
 from h3q.checkpoint.layouts.vae import BLOCKS
 from h3q.models import video_decoder, video_encoder
 from h3q.models.component import Component
@@ -17,7 +18,6 @@ from h3q.sampling.latents import PATCH_SIDE
 
 _TILES_PER_LAUNCH = 128  # about as many rows as a video's launch has
 _PIXEL_ROWS = 256  # that are turned into bytes at a time
-_FP32_BYTES = 4
 _RGB = 3
 
 
@@ -56,7 +56,7 @@ def decoding_bytes(vae: Component, height: int, width: int, tiles_at_once: int, 
     """Return the device memory that decoding an image takes, beyond the blocks' weights."""
     tiles = video_decoder.tile_bytes(vae, height, width, 1, tiles_at_once, _TILES_PER_LAUNCH, device)
     image = _RGB * height * width * vae.dtype("decoder").itemsize
-    pixels = _RGB * width * (height + _PIXEL_ROWS * _FP32_BYTES)
+    pixels = _RGB * width * (height + _PIXEL_ROWS * FP32_BYTES)
     weights = vae.layer_spec(*video_decoder.AROUND_BLOCKS, without=BLOCKS).nbytes
     return weights + tiles.results + max(tiles.running, image + pixels)
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from h3q import spec
 from h3q.arithmetic import ceil_div
 from h3q.digests import short_digest
+from h3q.libraries import LIBRARY_LOCK
 from h3q.media.condition import Condition
 from h3q.models.tokenizer import Tokenizer
-from h3q.runtime.background import LIBRARY_LOCK
 from h3q.sampling.packing import TEXT_TAG, VIDEO_TAG
 
 VISION_START = "<|vision_start|>"

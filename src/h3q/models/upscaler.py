@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from h3q import spec
+from h3q.arithmetic import FP32_BYTES
 from h3q.errors import H3QError
 from h3q.kernels.elementwise import chunk_slices
 from h3q.models.component import Component
@@ -22,7 +23,6 @@ NORM_GROUPS = 32
 
 _EMBEDDING_WIDTH = 64
 _CHUNK_FRAMES = 4  # fixed, since a convolution's bits may depend on its input's shape
-_FP32_BYTES = 4
 _CHUNK_COPIES = 4  # of a chunk with its neighbours, in FP32: more than any step holds, with room for cuDNN
 
 
@@ -188,8 +188,8 @@ def peak_memory(
     length, _ = spec.latent_lengths(frames)
     area = height * width // spec.PIXELS_PER_LATENT**2
     whole_activations = 2 * length * area * model.channels * upscaler.dtype("conv_in").itemsize
-    chunks = _CHUNK_COPIES * (_CHUNK_FRAMES + 2 * model.reach) * area * model.channels * _FP32_BYTES
-    latents = 3 * length * area * model.latent_channels * _FP32_BYTES
+    chunks = _CHUNK_COPIES * (_CHUNK_FRAMES + 2 * model.reach) * area * model.channels * FP32_BYTES
+    latents = 3 * length * area * model.latent_channels * FP32_BYTES
     weights = upscaler.layer_spec(*_parts(upscaler))
     # While they load, the weights exist both as they are stored and as they run.
     on_device = weights.nbytes + max(weights.stored_bytes if weights.converts else 0, chunks + latents)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from h3q.arithmetic import ceil_div
+from h3q.arithmetic import FP32_BYTES, ceil_div
 from h3q.checkpoint.inventory import Layer
 from h3q.checkpoint.layouts.component_rows import stack_layers, swap_halves
 from h3q.checkpoint.layouts.vae import BLOCKS
@@ -39,7 +39,6 @@ _MODULATION_VECTORS = 6  # a shift, a scale and a gate for attention, and then f
 _ATTENTION_GATE = 2
 _MLP_GATE = 5
 _RGB = 3
-_FP32_BYTES = 4
 
 
 def block_specs(vae: Component) -> list[LayerSpec[DecoderBlock]]:
@@ -119,7 +118,7 @@ def tile_bytes(
     tokens = patches + config.decoder_num_register_tokens + 1
     head_dim = config.decoder_attention_head_dim
     footprint = BlockFootprint.of(_block_layers(vae, f"{BLOCKS}.0"), {}, head_dim, dtype, device)
-    residual_streams = tiles_at_once * tokens * config.decoder_width * _FP32_BYTES
+    residual_streams = tiles_at_once * tokens * config.decoder_width * FP32_BYTES
     running = residual_streams + footprint.peak(tokens, _EXECUTION, min(tiles_at_once, tiles_per_launch))
     return TileBytes(running, len(tiling.tiles) * patches * math.prod(config.patch_shape) * dtype.itemsize)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from h3q.arithmetic import FP32_BYTES
 from h3q.models.component import Component
 from h3q.models.tiles import TILE_SIZE, Tiling
 from h3q.models.vae import normalized, pixel_statistics, repeatable_convolutions
@@ -16,7 +17,6 @@ Video = Tensor | Iterable[Tensor]  # [frames, height, width, 3] bytes, whole or 
 ENCODER = ("encoder", "quant_conv")
 _POSTERIOR_SEED = 42  # H3's own, whatever the request's seed is
 _LOG_VARIANCE_RANGE = (-30, 20)
-_FP32_BYTES = 4
 
 
 @torch.no_grad()
@@ -120,7 +120,7 @@ def sample_posterior(vae: Component, moments: list[Tensor], padding: int, genera
 
 def work_bytes(vae: Component, frames: int, pixels: int) -> int:
     """Return the VRAM of the encoder's weights and activations, for a chunk of so many frames and pixels in all."""
-    frame_activation = TILE_SIZE**2 * vae.config.block_out_channels[0] * _FP32_BYTES
+    frame_activation = TILE_SIZE**2 * vae.config.block_out_channels[0] * FP32_BYTES
     # A block's input; a convolution's input, with two more frames, and its output; and cuDNN's copies of those two.
     activations = 5 * frames + 6
     chunk = 4 * pixels  # its three bytes a pixel, and its tiles' results

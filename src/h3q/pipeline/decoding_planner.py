@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from h3q import spec
+from h3q.arithmetic import FP32_BYTES
 from h3q.media.write import QUEUED_CHUNKS
 from h3q.models import audio_vae, image_vae, tiny_vae, video_decoder
 from h3q.models.component import Component
@@ -16,7 +17,6 @@ from h3q.runtime.offload import Placement
 
 _AUDIO_COPIES = 3  # of its samples: in pieces, joined, and fitted to the frames
 _IMAGE_COPIES = 5  # of an image's pixels: decoded, as Pillow holds and resizes them, and as the file
-_FP32_BYTES = 4
 _RGB = 3
 
 
@@ -73,4 +73,4 @@ def _output_memory(width: int, height: int, frames: int) -> MemorySize:
         return MemorySize(0, _IMAGE_COPIES * frame)
     chunks = QUEUED_CHUNKS + 2  # with the one that is being written, and the one that is arriving
     samples = 2 * frames * spec.SAMPLE_RATE / spec.FPS
-    return MemorySize(0, chunks * spec.CHUNK_FRAMES * frame + _AUDIO_COPIES * samples * _FP32_BYTES)
+    return MemorySize(0, chunks * spec.CHUNK_FRAMES * frame + _AUDIO_COPIES * samples * FP32_BYTES)

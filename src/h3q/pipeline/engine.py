@@ -13,9 +13,10 @@ import torch
 from h3q.arithmetic import GIB
 from h3q.config import MemoryConfig, ModelConfig
 from h3q.kernels.backend import backend_for, pick_device
+from h3q.libraries import VAE_LIBRARY
 from h3q.models.dit.execution import ExecutionConfig
 from h3q.pipeline.machine import Machine
-from h3q.pipeline.model_cache import VAE_LIBRARY, ModelCache
+from h3q.pipeline.model_cache import ModelCache
 from h3q.runtime.background import in_background
 from h3q.runtime.distributed import ParallelGroup
 from h3q.runtime.host_memory import resident_ram

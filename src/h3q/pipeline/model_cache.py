@@ -11,6 +11,7 @@ import torch
 from h3q.checkpoint.source import Checkpoint
 from h3q.config import AdapterConfig, ModelConfig
 from h3q.kernels.backend import backend_for
+from h3q.libraries import LIBRARY_LOCK, VAE_LIBRARY
 from h3q.loading.dit_loader import DitLoader
 from h3q.loading.paths import ModelPaths
 from h3q.models import audio_vae, text_encoder, video_decoder
@@ -23,11 +24,10 @@ from h3q.pipeline.lru import LruCache
 from h3q.pipeline.opening import ModelOpener, Models
 from h3q.pipeline.plan import Plan
 from h3q.pipeline.saved_results import ADALN_RESULTS, PromptCache, arithmetic_key
-from h3q.runtime.background import LIBRARY_LOCK, ReadAhead, in_background
+from h3q.runtime.background import ReadAhead, in_background
 from h3q.runtime.offload import LayerOffloader, Placement
 from h3q.sampling.packing import EncodedCondition
 
-VAE_LIBRARY = "diffusers.models.autoencoders"
 REMEMBERED_PROMPTS = 16  # in RAM
 
 

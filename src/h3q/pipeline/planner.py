@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from h3q import spec
-from h3q.arithmetic import GIB
+from h3q.arithmetic import FP32_BYTES, GIB
 from h3q.checkpoint.layouts.vae import BLOCKS
 from h3q.models import audio_vae, text_encoder, tiny_vae, upscaler, video_decoder, video_encoder
 from h3q.models.component import Component
@@ -35,7 +35,6 @@ _TEXT_TOKEN_RAM = 40_000  # a token's states before and after the refiner, and w
 _LATENT_COPIES = 3  # of a whole clip's latents in RAM, while a source is encoded or windows are joined and saved
 _PREVIEW_COPIES = 4  # of a full-size preview: in pieces, joined, waiting, and being written
 _SAMPLER_COPIES = 6  # of a window's latents on the device, between steps
-_FP32_BYTES = 4
 _RGB = 3
 _ENCODED_TOKEN_RAM = 10_240  # a token's states alone, for a prompt that waits its turn
 
@@ -216,7 +215,7 @@ class Planner:
 
     def _latent_bytes(self, request: Request, frames: int) -> int:
         values: int = self.vaes[0].config.latent_channels * request.width * request.height // spec.PIXELS_PER_LATENT**2
-        return spec.latent_lengths(frames)[0] * values * _FP32_BYTES
+        return spec.latent_lengths(frames)[0] * values * FP32_BYTES
 
     def _place_transformer(
         self, estimator: MemoryEstimator, tokens: int, waiting: MemorySize, reserve: MemorySize

@@ -1,6 +1,5 @@
 """What is kept on disk from run to run: encoded prompts, and an unpruned model's AdaLN results."""
 
-import hashlib
 import platform
 from collections.abc import Hashable
 from functools import cache
@@ -12,6 +11,7 @@ import torch
 
 import h3q
 from h3q.arithmetic import GIB
+from h3q.digests import source_digest
 from h3q.kernels.backend import backend_for
 from h3q.pipeline.lru import LruCache
 from h3q.runtime.disk_cache import DiskCache
@@ -77,10 +77,8 @@ def arithmetic_key(device: torch.device) -> Hashable:
 @cache
 def _code_key() -> Hashable:
     """Return the libraries' versions, and a hash of h3q's source, since a checkout changes between releases."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(h3q.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return h3q.__version__, digest.hexdigest(), str(torch.__version__), *map(_installed_version, _LIBRARIES)
+    source = source_digest(Path(h3q.__file__).parent)
+    return h3q.__version__, source, str(torch.__version__), *map(_installed_version, _LIBRARIES)
 
 
 def _cudnn_version() -> str:

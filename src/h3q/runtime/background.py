@@ -10,8 +10,6 @@ from typing import Generic, TypeVar
 
 import torch
 
-from h3q.libraries import LIBRARY_LOCK as LIBRARY_LOCK
-
 Result = TypeVar("Result")
 
 # Each of a block's 150 PyTorch calls gives up the GIL, and waits this long to get it back from a busy thread. Python's

@@ -19,11 +19,11 @@ from PIL import Image
 from h3q.config import AdapterConfig, ClipConfig, SamplingConfig
 from h3q.console import ConsoleReporter
 from h3q.errors import H3QError
+from h3q.libraries import LIBRARY_LOCK, VAE_LIBRARY
 from h3q.loading.hub_cache import cache_folder
 from h3q.options import updated
 from h3q.paths import user_path
 from h3q.pipeline.pipeline import Pipeline
-from h3q.runtime.background import LIBRARY_LOCK
 from h3q.serve.admission import Admission
 from h3q.serve.app import create_app
 from h3q.serve.job_queue import JobQueue
@@ -36,7 +36,7 @@ from h3q.serve.store import JobStore
 from h3q.serve.worker import Worker
 
 _LIBRARIES = (
-    "diffusers.models.autoencoders",
+    VAE_LIBRARY,
     "transformers.models.qwen3_vl.modeling_qwen3_vl",
     "triton.language",
 )

@@ -3,10 +3,8 @@
 import math
 from numbers import Real
 
-from h3q.arithmetic import GIB
+from h3q.arithmetic import FP32_BYTES, GIB
 from h3q.errors import H3QError
-
-_FP32_BYTES = 4
 
 
 def check_budget(budget: float) -> float:
@@ -20,7 +18,7 @@ def heads_per_group(budget: float, heads: int, head_dim: int, tokens: int, batch
     """Return how many heads' queries fit ``budget`` GiB in FP32, from 1 to ``heads``. A budget of 0 takes them all."""
     if heads < 1 or min(head_dim, tokens, batch) < 0:
         raise H3QError(f"can't group {heads} heads of {head_dim} over {batch} x {tokens} tokens. Give positive sizes.")
-    return max(1, _count_fitting(budget, head_dim * tokens * batch * _FP32_BYTES, heads))
+    return max(1, _count_fitting(budget, head_dim * tokens * batch * FP32_BYTES, heads))
 
 
 def rows_per_chunk(budget: float, rows: int, row_bytes: int, multiple: int) -> int:
